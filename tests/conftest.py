@@ -1,0 +1,87 @@
+"""Fixtures that start real kernels, and the tiers that need more than Python."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+from tests.rigs.notebook import SIMGPU, Notebook
+
+
+def has_cuda_torch():
+    if not importlib.util.find_spec("torch"):
+        return False
+    return any("nvidia" in need for need in importlib.metadata.requires("torch") or ())
+
+
+TIERS = {
+    "gpu": (has_cuda_torch, "needs the CUDA build of PyTorch: pip install torch==2.14.1"),
+    "browser": (
+        lambda: shutil.which("chromium") and importlib.util.find_spec("playwright"),
+        "needs chromium on PATH, and playwright",
+    ),
+    "guest": (
+        lambda: all(map(shutil.which, ["qemu-system-x86_64", "busybox", "cpio"])),
+        "needs qemu-system-x86, busybox-static and cpio",
+    ),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run the any_gpu tests on a real card")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slowest cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if config.getoption("--real-gpu"):
+            return item.get_closest_marker("any_gpu")
+        return config.getoption("--exhaustive") or not item.get_closest_marker("exhaustive")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def pytest_runtest_setup(item):
+    for tier, (is_available, reason) in TIERS.items():
+        if item.get_closest_marker(tier) and not is_available():
+            # CI installs every tier, so there a missing one is a failure.
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def private_journals(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBMEM_DIR", str(tmp_path / "journals"))
+
+
+@pytest.fixture
+def start_notebook(tmp_path):
+    """Starts kernels, with nbmem loaded unless `load=False`."""
+    started = []
+
+    def start(**options):
+        started.append(Notebook(tmp_path, **options))
+        return started[-1]
+
+    yield start
+    for notebook in started:
+        notebook.close()
+
+
+@pytest.fixture
+def notebook(start_notebook):
+    return start_notebook()
+
+
+@pytest.fixture
+def start_gpu_notebook(start_notebook, request, tmp_path):
+    """Starts kernels on a simulated card, given simgpu's options. Its state is `tmp_path/card`."""
+
+    def start(*card, **options):
+        is_real = request.config.getoption("--real-gpu")
+        launcher = [] if is_real else [SIMGPU, "--state", tmp_path / "card", *card, "--"]
+        return start_notebook(launcher=launcher, **options)
+
+    return start

@@ -1,0 +1,115 @@
+"""nbmem: the memory companion for Jupyter and Colab notebooks. Start with `%load_ext nbmem`.
+
+Everything not named in `__all__` is private. Each function imports what it needs on first use, so
+that loading stays cheap for the kernel and the watchdog.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbmem.model.value import Format, Shown
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbmem.kernel.watch import Watch
+    from nbmem.model.cells import History
+    from nbmem.model.checkup import Checkup
+    from nbmem.model.explanation import Explanation
+    from nbmem.model.freed import Freed
+    from nbmem.model.holders import Holders
+    from nbmem.model.postmortem import PostMortem
+    from nbmem.model.readings import Status
+
+__all__ = ["doctor", "explain", "free", "history", "postmortem", "status", "top", "watch", "why"]
+__version__ = "0.1.0"
+
+
+def status() -> Status:
+    """RAM, its limit and the GPUs, now."""
+    from nbmem.kernel.session import current
+
+    return current().status()
+
+
+def history() -> History:
+    """What each cell did to memory, oldest first."""
+    from nbmem.kernel.session import current
+    from nbmem.model.cells import History
+
+    return History(current().history)
+
+
+def watch() -> Watch:
+    """Measure a block, in a notebook or a script: `with nbmem.watch() as w: ...`; `w.record`."""
+    from nbmem.kernel.watch import Watch
+
+    return Watch()
+
+
+def top() -> Holders:
+    """What holds memory, largest first."""
+    from nbmem.kernel import holders, session
+
+    return holders.top(session.current())
+
+
+def why(name: str) -> Holders:
+    """Every path that keeps the memory of `name` alive."""
+    from nbmem.kernel import holders, session
+
+    return holders.why(session.current(), name)
+
+
+def free(*names: str, figures: bool = False, dry_run: bool = False) -> Freed:
+    """Release caches and hidden holders, delete `names`, and measure what came back."""
+    from nbmem.kernel import freeing, session
+
+    return freeing.free(session.current(), names, figures=figures, dry_run=dry_run)
+
+
+def explain(error: str | BaseException | None = None) -> Explanation | None:
+    """Explain an error or a pasted log; with no argument, the last memory error, if any."""
+    from nbmem.kernel import explaining, session
+
+    return explaining.explain(session.current(), error)
+
+
+def postmortem() -> PostMortem | None:
+    """Why the previous kernel of this notebook died; None if it ended normally."""
+    from nbmem.kernel.session import current
+
+    return current().postmortem()
+
+
+def doctor(*, probe: bool = False) -> Checkup:
+    """Examine the machine. `probe` briefly takes the free GPU memory, to measure it."""
+    from nbmem.kernel import checkup, session
+
+    return checkup.doctor(session.current(), probe=probe)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from nbmem.kernel import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from nbmem.kernel import extension
+
+    extension.unload()
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": "nbmem.server"}]
+
+
+def _present(value: Shown, form: Format) -> str:
+    from nbmem import render
+
+    return render.to_html(value) if form == "html" else render.to_text(value)
+
+
+Shown.present = _present

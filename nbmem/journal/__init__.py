@@ -1,0 +1,1 @@
+"""The versioned on-disk record of one kernel process."""

@@ -1,0 +1,1 @@
+"""What runs inside the user's process: hooks, magics, freeing and widgets."""

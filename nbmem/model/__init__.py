@@ -1,0 +1,1 @@
+"""Frozen values and units. They hold numbers and text, never the user's objects."""

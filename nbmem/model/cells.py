@@ -1,0 +1,101 @@
+"""What one cell, statement or `watch()` block did to memory."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nbmem.model.findings import Finding
+from nbmem.model.gpus import Gpu
+from nbmem.model.value import Shown, Value, Values
+
+
+@dataclass(frozen=True, slots=True)
+class RamUse(Value):
+    """The kernel's resident size."""
+
+    before: int
+    after: int
+    peak: int
+    peak_exact: bool
+    imports: int = 0
+    """The part of the growth that importing modules took."""
+    mapped_files: int = 0
+    """The part of the growth that is file contents, which the OS can drop."""
+
+    @property
+    def growth(self) -> int:
+        return self.after - self.before
+
+    @property
+    def kept(self) -> int:
+        """The growth that is the user's data."""
+        return self.growth - self.imports - self.mapped_files
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUse(Gpu):
+    """A GPU as the cell left it, with the course of `live` during the cell."""
+
+    before: int | None = None
+    after: int | None = None
+    peak: int | None = None
+    peak_exact: bool = False
+
+    @property
+    def growth(self) -> int | None:
+        return None if self.before is None or self.after is None else self.after - self.before
+
+
+@dataclass(frozen=True, slots=True)
+class Point(Value):
+    """The most that was seen from this moment until the next point."""
+
+    seconds: float
+    ram: int
+    """The kernel with its workers."""
+    gpu: int | None = None
+    """Over all GPUs."""
+
+
+@dataclass(frozen=True, slots=True)
+class LineUse(Value):
+    line: int
+    growth: int
+    peak: int
+
+
+@dataclass(frozen=True, slots=True)
+class CellRecord(Value, Shown):
+    execution_count: int | None
+    cell_id: str | None
+    source: str
+    started: float
+    """Seconds since the epoch."""
+    seconds: float
+    status: Literal["ok", "error"]
+    ram: RamUse
+    tree_peak: int | None
+    """The kernel with its workers, shared pages counted once."""
+    gpus: tuple[GpuUse, ...] = ()
+    lines: tuple[LineUse, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    timeline: tuple[Point, ...] = ()
+    """Kept only for `%%memwatch` and `watch()`."""
+
+    @property
+    def headline(self) -> str:
+        return first_line(self.source)
+
+
+class History(Values[CellRecord]):
+    """The cells that ran, oldest first."""
+
+    def to_dataframe(self) -> Any:
+        """One row for each cell, as a pandas DataFrame."""
+        raise NotImplementedError
+
+
+def first_line(source: str) -> str:
+    """The line by which a cell is recognised in a list."""
+    lines = [line.strip() for line in source[:2000].splitlines() if line.strip()]
+    code = [line for line in lines if not line.startswith(("#", "%%", "import ", "from "))]
+    return (code or lines or [""])[0]

@@ -1,0 +1,167 @@
+"""Readings of GPUs: the driver's view, each framework's, and the two combined."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nbmem.model.findings import Slice
+from nbmem.model.value import Value
+
+
+@dataclass(frozen=True, slots=True)
+class GpuProcess(Value):
+    pid: int
+    """As the driver numbers it, which in a container may be the host's number."""
+    used: int | None
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CardReading:
+    """The driver's view of one device. `process` and `workers` are the watched kernel's."""
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    capacity: int | None = None
+    used: int | None = None
+    free: int | None = None
+    process: int | None = None
+    workers: int | None = None
+    processes: tuple[GpuProcess, ...] | None = None
+    unified: bool = False
+    """CPU and GPU share one pool of RAM."""
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One device as a framework numbers it."""
+
+    backend: str
+    """`cuda` (ROCm too), `xpu`, `mps` or `tpu`."""
+    ordinal: int
+    uuid: str | None = None
+    name: str | None = None
+    capacity: int | None = None
+    index_hint: int | None = None
+    """The driver's probable number for it, used only where no UUID can be matched."""
+
+
+@dataclass(frozen=True, slots=True)
+class PoolReading:
+    """One allocator's view of one device."""
+
+    framework: str
+    device: Device
+    allocated: int
+    reserved: int | None = None
+    peak: int | None = None
+    """The framework's own high-water mark of `allocated`, which its user may reset."""
+    ever_allocated: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu(Value):
+    index: int
+    """As `nvidia-smi` numbers it."""
+    uuid: str | None = None
+    name: str | None = None
+    capacity: int | None = None
+    device_used: int | None = None
+    device_free: int | None = None
+    process: int | None = None
+    workers: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    unified: bool = False
+
+    @property
+    def live(self) -> int | None:
+        """Live framework allocations, or the process's total where no framework reports."""
+        return self.process if self.allocated is None else self.allocated
+
+    def slices(self) -> tuple[Slice, ...]:
+        """The parts that are known. They add up to the capacity where that is known."""
+        pooled = max(self.reserved or 0, self.allocated or 0)
+        own = max(pooled, self.process or 0)
+        if self.allocated is None:
+            parts = [Slice("this kernel", own, "own")]
+        else:
+            parts = [
+                Slice("live tensors", self.allocated, "own"),
+                Slice("cached", pooled - self.allocated, "cache"),
+                Slice("context and other libraries", own - pooled, "overhead"),
+            ]
+        parts.append(Slice("its workers", self.workers or 0, "workers"))
+        if self.device_used is not None:
+            rest = max(0, self.device_used - own - (self.workers or 0))
+            if self.process is None:
+                parts.append(Slice("context or other processes", rest, "unknown"))
+            else:
+                parts.append(Slice("other processes", rest, "others"))
+        if self.capacity is not None:
+            rest = max(0, self.capacity - sum(part.size for part in parts))
+            if self.device_free is None:
+                parts.append(Slice("not measurable here", rest, "unknown"))
+            else:
+                free = min(rest, self.device_free)
+                parts += [Slice("driver", rest - free, "unknown"), Slice("free", free, "free")]
+        return tuple(parts)
+
+
+def card_of(device: Device, cards: Sequence[CardReading]) -> CardReading | None:
+    """By UUID, since CUDA and NVML may number devices differently."""
+    for card in cards:
+        if device.uuid and card.uuid:
+            if card.uuid.endswith(device.uuid):
+                return card
+        elif device.backend == "cuda" and card.index == device.index_hint:
+            return card
+    return None
+
+
+def index_of(device: Device, cards: Sequence[CardReading]) -> int:
+    """The number under which nbmem shows this device."""
+    if card := card_of(device, cards):
+        return card.index
+    index = device.ordinal if device.index_hint is None else device.index_hint
+    # A device that the driver does not list must not take the number of one that it does.
+    return index + len(cards) if any(card.index == index for card in cards) else index
+
+
+def pools_by_index(
+    pools: Iterable[PoolReading], cards: Sequence[CardReading]
+) -> dict[int, list[PoolReading]]:
+    grouped: dict[int, list[PoolReading]] = {}
+    for pool in pools:
+        grouped.setdefault(index_of(pool.device, cards), []).append(pool)
+    return grouped
+
+
+def combine(cards: Sequence[CardReading], pools: Iterable[PoolReading]) -> tuple[Gpu, ...]:
+    grouped = pools_by_index(pools, cards)
+    known = {card.index: card for card in cards}
+    return tuple(
+        _combine_one(known.get(index) or CardReading(index), grouped.get(index, []))
+        for index in sorted(known.keys() | grouped.keys())
+    )
+
+
+def _combine_one(card: CardReading, pools: Sequence[PoolReading]) -> Gpu:
+    device = pools[0].device if pools else Device("cuda", card.index)
+    allocated = sum(pool.allocated for pool in pools) if pools else None
+    reservations = [pool.reserved for pool in pools if pool.reserved is not None]
+    reserved = sum(reservations) if pools and len(reservations) == len(pools) else None
+    is_unlisted = card.process == 0 and bool(allocated or reserved)
+    return Gpu(
+        card.index,
+        card.uuid or (device.uuid and f"GPU-{device.uuid}"),
+        card.name or device.name,
+        card.capacity or device.capacity,
+        card.used,
+        card.free,
+        None if is_unlisted else card.process,
+        card.workers,
+        allocated,
+        reserved,
+        card.unified or device.backend == "mps",
+    )

@@ -1,0 +1,88 @@
+"""Readings of RAM at one moment."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from nbmem.model.findings import Slice
+from nbmem.model.gpus import Gpu
+from nbmem.model.value import Shown, Value
+
+LimitSource = Literal["host", "cgroup", "jupyterhub", "slurm"]
+
+LIMIT_NAMES: dict[LimitSource, str] = {
+    "host": "this machine's RAM",
+    "cgroup": "the container's limit",
+    "jupyterhub": "JupyterHub's limit",
+    "slurm": "the Slurm job's limit",
+}
+
+
+class ProcessMemory(NamedTuple):
+    """A tuple, because the hooks make two for every cell."""
+
+    resident: int
+    peak: int | None = None
+    mapped_files: int = 0
+    """The part of `resident` that the OS can drop and read again."""
+    virtual: int = 0
+    swapped: int = 0
+
+    @property
+    def committed(self) -> int:
+        """What only RAM or swap can hold."""
+        return self.resident - self.mapped_files + self.swapped
+
+
+@dataclass(frozen=True, slots=True)
+class Headroom:
+    """The limit that binds, and the room under it."""
+
+    limit: int
+    source: LimitSource
+    available: int
+    """Free memory plus what the OS can reclaim. Swap is not counted."""
+    cache: int | None = None
+    """The reclaimable part of `available`."""
+    swap_free: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Ram(Value):
+    used: int
+    """The kernel's resident size."""
+    available: int
+    limit: int
+    limit_source: LimitSource = "host"
+    workers: int | None = None
+    """What its child processes add, with shared pages counted once."""
+    cache: int | None = None
+
+    @classmethod
+    def under(cls, headroom: Headroom, used: int, workers: int | None) -> "Ram":
+        return cls(
+            used, headroom.available, headroom.limit, headroom.source, workers, headroom.cache
+        )
+
+    @property
+    def tree(self) -> int:
+        return self.used + (self.workers or 0)
+
+    def slices(self) -> tuple[Slice, ...]:
+        # The kernel's mapped files are in both its resident size and the available cache.
+        available = max(0, min(self.available, self.limit - self.tree))
+        cache = min(self.cache or 0, available)
+        return (
+            Slice("this kernel", self.used, "own"),
+            Slice("its workers", self.workers or 0, "workers"),
+            Slice("others", max(0, self.limit - self.tree - available), "others"),
+            Slice("reclaimable cache", cache, "cache"),
+            Slice("free", available - cache, "free"),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Status(Value, Shown):
+    ram: Ram
+    gpus: tuple[Gpu, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What cannot be measured here."""

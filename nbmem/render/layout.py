@@ -1,0 +1,45 @@
+"""Decisions that the text and the HTML form of a block share."""
+
+from collections.abc import Sequence
+
+from nbmem.model.findings import Slice
+from nbmem.render.blocks import Bar, Table, TableCell, Verbatim
+
+
+def visible_slices(bar: Bar) -> list[Slice]:
+    return [part for part in bar.slices if part.size > 0 or part.role == "free"]
+
+
+def visible_columns(table: Table) -> tuple[list[str], list[list[TableCell]]]:
+    kept = [
+        position
+        for position in range(len(table.columns))
+        if any(cell_text(row[position]) for row in table.rows)
+    ]
+    return [table.columns[i] for i in kept], [[row[i] for i in kept] for row in table.rows]
+
+
+def cell_text(cell: TableCell) -> str:
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, Verbatim) and len(cell.text) > cell.width:
+        return cell.text[: cell.width - 1] + "…"
+    return cell.text
+
+
+def printable(text: str) -> str:
+    """Users' text must not reach a terminal as escape sequences, nor an encoder as surrogates."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "�" for c in text)
+
+
+def resample(points: Sequence[tuple[float, int]], count: int) -> list[int]:
+    """The highest value in each of `count` equal stretches of time."""
+    start, span = points[0][0], (points[-1][0] - points[0][0]) or 1
+    stretches: list[list[int]] = [[] for _ in range(count)]
+    for moment, value in points:
+        stretches[min(count - 1, int((moment - start) / span * count))].append(value)
+    values, latest = [], points[0][1]
+    for stretch in stretches:
+        values.append(max(stretch, default=latest))
+        latest = stretch[-1] if stretch else latest
+    return values

@@ -1,0 +1,39 @@
+"""Findings: in full, or as the one line under a cell."""
+
+from collections.abc import Sequence
+
+from nbmem.model.findings import Finding, Remedy, Severity
+from nbmem.model.sizes import format_size
+from nbmem.render.blocks import Block, Card, Heading, Prose, Step
+
+_SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+
+
+def view(finding: Finding) -> Card:
+    return Card(finding_blocks(finding), finding.severity)
+
+
+def finding_blocks(finding: Finding) -> list[Block]:
+    return [
+        Heading(finding.title, finding.code, finding.severity),
+        *map(Prose, finding.evidence),
+        *map(remedy_step, finding.remedies),
+    ]
+
+
+def remedy_step(remedy: Remedy) -> Step:
+    returns = f"returns {format_size(remedy.returns)}" if remedy.returns else None
+    code = remedy.code or (remedy.action and f"%nbmem {remedy.action}")
+    return Step(remedy.text, "; ".join(filter(None, [returns, remedy.cost])), code)
+
+
+def flag_line(findings: Sequence[Finding]) -> Card:
+    """Every title, and the first remedy that is a magic."""
+    titles = " · ".join(finding.title for finding in findings)
+    actions = [r.action for finding in findings for r in finding.remedies if r.action]
+    hint = f"`%nbmem {actions[0]}`" if actions else "`%nbmem top`"
+    return Card([Prose(f"nbmem: {titles} · {hint}")], worst_severity(findings))
+
+
+def worst_severity(findings: Sequence[Finding]) -> Severity:
+    return max((f.severity for f in findings), key=_SEVERITIES.index, default="info")

@@ -1,0 +1,32 @@
+"""`%nbmem`: RAM and GPUs at a glance."""
+
+from nbmem.model.gpus import Gpu
+from nbmem.model.readings import LIMIT_NAMES, Ram, Status
+from nbmem.model.sizes import format_size
+from nbmem.render.blocks import Bar, Block, Card, Prose
+
+
+def view(status: Status) -> Card:
+    blocks: list[Block] = [ram_bar(status.ram), *map(gpu_block, status.gpus)]
+    return Card(blocks + [Prose(note, muted=True) for note in status.notes])
+
+
+def ram_bar(ram: Ram) -> Bar:
+    return Bar(
+        f"RAM: {format_size(ram.tree)} of {format_size(ram.limit)}",
+        ram.slices(),
+        f"{LIMIT_NAMES[ram.limit_source]}; {format_size(ram.available)} available",
+    )
+
+
+def gpu_block(gpu: Gpu) -> Bar:
+    own = gpu.process if gpu.process is not None else gpu.reserved
+    if gpu.unified:
+        # A second bar would count the one pool twice.
+        aside = "; ".join(filter(None, [gpu.name, "CPU and GPU share one pool"]))
+        return Bar(f"GPU {gpu.index}: {format_size(own)} of the RAM above", (), aside)
+    if own is None and gpu.capacity is None:
+        return Bar(f"GPU {gpu.index}: unknown", (), gpu.name or "the driver gives no figures")
+    share = f"{format_size(own)} of " if own is not None else ""
+    capacity = format_size(gpu.capacity) if gpu.capacity else "an unknown capacity"
+    return Bar(f"GPU {gpu.index}: {share}{capacity}", gpu.slices(), gpu.name or "")

@@ -1,0 +1,1 @@
+"""Readings of processes, cgroups, the host and NVML."""

@@ -1,0 +1,190 @@
+"""Why a GPU allocation failed: one arithmetic for a pasted message and for a live error."""
+
+from dataclasses import dataclass
+
+from nbmem.model.explanation import Cause, Division
+from nbmem.model.findings import Slice
+from nbmem.model.gpus import GpuProcess
+from nbmem.model.message import Message
+from nbmem.model.sizes import GIB, MIB, format_size
+
+# Shares of the card. A holder below _NOTABLE is never blamed. One above _LARGE comes first if the
+# request would fit without it. Once tensors pass _FULL, no allocator setting helps for long.
+_NOTABLE, _LARGE, _FULL = 0.10, 1 / 3, 0.80
+
+
+@dataclass(frozen=True, slots=True)
+class GpuFailure:
+    """The card at the moment of the failure. Live code `replace`s figures with better ones."""
+
+    requested: int | None = None
+    capacity: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    allowed: int | None = None
+    process_used: int | None = None
+    """All that this process holds. Without it, neighbours and other libraries look the same."""
+    neighbours: tuple[GpuProcess, ...] = ()
+    device: int | None = None
+    backend: str | None = None
+    presumed_pid: int | None = None
+    """The listed process that was taken to be this one, from its size alone."""
+    expandable_segments: bool = False
+
+    @classmethod
+    def from_message(cls, message: Message) -> "GpuFailure":
+        fact = message.facts.get
+        if message.backend == "mps":
+            # There is no card: the limit is all there is, and the pool's cache is not printed.
+            pool = fact("reserved")
+            own = None if pool is None else pool + message.extras.get("outside", 0)
+            limit = fact("allowed")
+            return cls(fact("requested"), None, None, pool, pool, limit, own, backend="mps")
+        itself = None if "process_used" in message.facts else _presumed_self(message)
+        return cls(
+            fact("requested"),
+            fact("capacity"),
+            fact("free"),
+            fact("allocated"),
+            fact("reserved"),
+            fact("allowed"),
+            itself.used if itself else fact("process_used"),
+            tuple(process for process in message.processes if process is not itself),
+            fact("device"),
+            message.backend,
+            itself.pid if itself else None,
+        )
+
+    @property
+    def pooled(self) -> int:
+        return max(self.reserved or 0, self.allocated or 0)
+
+    @property
+    def cached(self) -> int:
+        return self.pooled - (self.allocated or 0)
+
+    @property
+    def whole(self) -> int:
+        return self.capacity or self.allowed or 0
+
+    @property
+    def outside(self) -> int | None:
+        """What this process holds outside the framework's pool, its context included."""
+        return None if self.process_used is None else max(0, self.process_used - self.pooled)
+
+    @property
+    def rest(self) -> int:
+        """What is neither free nor known to be this process's."""
+        if self.capacity is None or self.free is None:
+            return sum(process.used or 0 for process in self.neighbours)
+        return max(0, self.capacity - self.free - self.pooled - (self.outside or 0))
+
+    @property
+    def context_allowance(self) -> int:
+        """The most that a context with its loaded kernels ordinarily takes."""
+        return 0 if self.backend == "mps" else min(GIB, self.whole // 4)
+
+    @property
+    def shortfall(self) -> int | None:
+        """What must be freed for the request to fit, given a cache that can be reused."""
+        rooms = [] if self.free is None else [self.free + self.cached]
+        if self.allowed is not None:
+            counted = self.process_used if self.backend == "mps" else self.allocated
+            rooms.append(self.allowed - (counted or 0))
+        return max(0, self.requested - min(rooms)) if rooms and self.requested else None
+
+    @property
+    def had_room(self) -> bool:
+        """Clearly more was free than was asked for, and no printed limit explains it."""
+        if self.requested is None or self.free is None or _limit_binds(self):
+            return False
+        return self.free - self.requested > max(128 * MIB, self.whole // 20)
+
+
+def rank_causes(failure: GpuFailure) -> tuple[Cause, ...]:
+    """Primary first. Empty where the figures decide nothing."""
+    if _can_never_fit(failure):
+        return ("request_too_large",)
+    if failure.allocated is None or not failure.whole:
+        return ()
+    if failure.had_room and (failure.free or 0) > failure.whole * _LARGE:
+        return ()
+    holders = _rank_holders(failure)
+    if not _limit_binds(failure):
+        return holders
+    if failure.free is None or failure.free < (failure.requested or 0):
+        return (*holders, "process_limit")
+    # The card had room, so only what counts against the limit matters.
+    return ("process_limit", *(c for c in holders if c in ("live_tensors", "fragmentation")))
+
+
+def divide(failure: GpuFailure) -> Division | None:
+    """How the card divided up."""
+    if failure.allocated is None or not failure.whole:
+        return None
+    slices = [
+        Slice("live tensors", failure.allocated, "own"),
+        Slice("cached", failure.cached, "cache"),
+    ]
+    if failure.outside is None:
+        slices.append(Slice("context, other libraries or processes", failure.rest, "unknown"))
+    else:
+        slices.append(Slice("context and other libraries", failure.outside, "overhead"))
+        slices.append(Slice("other processes", failure.rest, "others"))
+    left = max(0, failure.whole - sum(part.size for part in slices))
+    if failure.free is None and failure.capacity is not None:
+        slices.append(Slice("not in the message", left, "unknown"))
+    else:
+        slices.append(Slice("free", left if failure.free is None else failure.free, "free"))
+    name = "GPU" if failure.device is None else f"GPU {failure.device}"
+    return Division(f"{name}: {format_size(failure.whole)}", tuple(slices))
+
+
+def _presumed_self(message: Message) -> GpuProcess | None:
+    """In a container PyTorch cannot find its own pid, and lists itself among the others."""
+    pool = message.facts.get("reserved", 0) * 0.99  # both figures are rounded
+    fitting = [process for process in message.processes if (process.used or 0) >= pool]
+    return min(fitting, key=lambda process: process.used or 0, default=None)
+
+
+def _can_never_fit(failure: GpuFailure) -> bool:
+    capacity = failure.allowed if failure.backend == "mps" else failure.capacity
+    if failure.requested is None or capacity is None:
+        return False
+    overhead = failure.rest if failure.outside is None else failure.outside
+    return failure.requested > capacity - min(overhead, failure.context_allowance)
+
+
+def _limit_binds(failure: GpuFailure) -> bool:
+    if failure.allowed is None or failure.requested is None:
+        return False
+    if failure.backend == "mps":
+        return True
+    is_a_cap = failure.capacity is None or failure.allowed < failure.capacity * 0.99
+    # The figures are rounded to two decimals, and a segment to 20 MiB.
+    return is_a_cap and failure.pooled + failure.requested + 32 * MIB > failure.allowed
+
+
+def _rank_holders(failure: GpuFailure) -> tuple[Cause, ...]:
+    live, shortfall = failure.allocated or 0, failure.shortfall or 0
+    whole = failure.allowed if failure.allowed and _limit_binds(failure) else failure.whole
+    foreign: dict[Cause, int]
+    if failure.outside is None:
+        unexplained = failure.rest - failure.context_allowance
+        foreign = {"other_processes": unexplained, "non_framework": unexplained}
+    else:
+        beyond_context = failure.outside - failure.context_allowance
+        foreign = {"other_processes": failure.rest, "non_framework": beyond_context}
+
+    # Those whose going would be enough come first, and within each group the largest.
+    ranks: dict[Cause, tuple[bool, int]] = {"live_tensors": (False, live)}
+    for cause, size in foreign.items():
+        ranks[cause] = (size >= max(shortfall, failure.whole * _LARGE, live // 2), size)
+    is_fragmented = failure.shortfall == 0 and live <= whole * _FULL
+    if is_fragmented and failure.cached >= whole * _NOTABLE:
+        ranks["fragmentation"] = (failure.cached >= max(foreign.values()), failure.cached)
+
+    ranked = sorted(ranks, key=ranks.__getitem__, reverse=True)
+    least = min(whole * _NOTABLE, ranks[ranked[0]][1])
+    return tuple(cause for cause in ranked if ranks[cause][1] >= max(least, 1))

@@ -1,0 +1,75 @@
+"""Undo what terminals, loggers, chat and JSON do to a message.
+
+Every repeat here is bounded or cannot backtrack, so that time stays linear on any input.
+"""
+
+import html
+import re
+import string
+import unicodedata
+
+# The escape character itself, its spellings in JSON, reprs and syslog, or nothing at all: many
+# pastes lose it.
+_COLOUR = re.compile(
+    r"(?:\x1b|\\{1,2}(?:u001[bB]|x1[bB]|033|e)|#033|\^\[|ESC|[␛←\ufffd])\[[\d;?]{0,40}[A-Za-z]"
+    r"|\[\d{1,3}(?:;\d{1,3}){0,12}m"
+)
+_BACKSLASHED = re.compile(r"\\{1,4}(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt])|([^\w\s\\]|_))")
+_MARKUP = re.compile(
+    r"\*+|`+|</?(?:b|i|em|strong|code|pre|span|font)\b[^<>\n]{0,200}>"
+    r"|[\u00ad\u200b-\u200f\u2060\ufeff\u2500-\u257f]"
+    r'|","stream":"std(?:out|err)"[^\n{}]{0,80}\}'  # the end of a line of Docker's JSON log
+    r"|(?<=  )[\w-]{1,60}\.py:\d{1,6}(?= *$)",  # the right-hand column of Rich's log
+    re.MULTILINE,
+)
+_LINE_BREAK = re.compile(r"<br ?/?>|</?(?:p|div)>|#012|[\r\v\f\x85\u2028\u2029]")
+_PLAIN = str.maketrans(
+    {"“": '"', "”": '"', "‘": "'", "’": "'", "–": "-", "—": "-", "−": "-", "\t": " ", "\0": None}  # noqa: RUF001
+)
+
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d| UTC| [AP]M)?"
+_LEVEL = r"(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b"
+_LOGGER = r"[a-z_][a-z\d_./-]{0,60}"
+_PREFIX_PARTS = (
+    r"[>#|]+|//|E(?= )|[+-](?= \D)",  # quotes, comments, pytest, lists
+    r'\{"log":"|",?(?=$)|"',
+    rf"[A-Z][a-z][a-z] \d\d? {_CLOCK} \S{{1,64}} \S{{1,64}}:(?= )",  # syslog
+    rf"(?:\d{{1,4}}[-/]\d\d(?:[-/]\d{{2,4}})?[T ]|[IWEF]\d{{4}} )?{_CLOCK}:?(?: std(?:out|err) [FP])?",
+    rf"(?:{_LOGGER} [-|] )?{_LEVEL}(?::{_LOGGER}:| {_LOGGER}(?::| -)(?= )|:)?",
+    r"\[(?![\d ]+\] \d+ \d|[\d ]+,[\d, ]+\])[^\[\]\n]{1,80}\](?::|<std(?:out|err)>:|(?= |$))",
+    r"\([^()\n]{0,60}pid=\d+[^()\n]{0,40}\)",  # Ray, vLLM
+    r"\d{1,4}:(?= )",  # srun --label
+    r"[a-z][\w.-]{0,60} \|(?= )",  # docker compose
+    r"(?:std(?:out|err)|kernel):",
+)
+_PREFIX = re.compile(rf"^(?:(?:{'|'.join(_PREFIX_PARTS)}) ?){{1,8}}", re.MULTILINE)
+
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode()))
+_PADDING = " " * 60
+
+
+def clean(text: str) -> str:
+    """The words as the program wrote them, one space or one line break apart."""
+    text = _BACKSLASHED.sub(_unescaped, _COLOUR.sub("", text))
+    text = _MARKUP.sub("", _LINE_BREAK.sub("\n", text))
+    text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
+    text = unicodedata.normalize("NFKC", text).translate(_PLAIN)
+    # A terminal that wraps a line may pad it instead of breaking it.
+    text = _tidy(text.replace(_PADDING, "\n"))
+    return _tidy(_PREFIX.sub("", text))
+
+
+def letters(text: str) -> bytes:
+    """Only the letters, in lower case: what no wrapping or markup changes, and quick to search."""
+    return text.encode("ascii", "ignore").translate(_LOWER, _NOT_LETTERS)
+
+
+def _tidy(text: str) -> str:
+    return "\n".join(filter(None, (" ".join(line.split()) for line in text.split("\n"))))
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    if code := match[1] or match[2]:
+        return chr(int(code, 16))
+    return match[4] or (" " if match[3] == "t" else "\n")

@@ -1,0 +1,204 @@
+"""What is known of a machine, read live or from pasted output. Any part may be missing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nbmem.model.gpus import CardReading
+from nbmem.model.readings import Headroom
+from nbmem.model.value import Value
+
+# What the OS itself holds and cannot give back, by the names of `/proc/meminfo`.
+_OS_LINES = (
+    *("SUnreclaim", "KernelStack", "PageTables", "SecPageTables", "Percpu", "VmallocUsed"),
+    *("Zswap", "Bounce", "WritebackTmp", "HardwareCorrupted", "Balloon"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class HostMemory(Value):
+    """The machine's RAM, as `/proc/meminfo`, `free` or tegrastats gives it."""
+
+    total: int
+    free: int | None = None
+    available: int | None = None
+    cache: int | None = None
+    """File contents and the OS's own caches, all given back on demand."""
+    shared: int | None = None
+    anonymous: int | None = None
+    """What processes have written to."""
+    system: int | None = None
+    huge_pages: int = 0
+    slab_unreclaimable: int | None = None
+    swap_total: int | None = None
+    swap_used: int | None = None
+    commit_room: int | None = None
+    """What may still be promised to processes. It binds only under strict overcommit."""
+
+    @classmethod
+    def from_meminfo(cls, info: Mapping[str, int]) -> "HostMemory":
+        def total_of(*names: str) -> int:
+            # Old kernels count every mapping of a device in VmallocUsed.
+            return sum(size for name in names if (size := info.get(name, 0)) < info["MemTotal"])
+
+        def difference(whole: str, part: str) -> int | None:
+            return max(0, info[whole] - info[part]) if whole in info and part in info else None
+
+        cache = total_of("Buffers", "Cached", "SwapCached") - total_of("Shmem")
+        cache += total_of("KReclaimable") or total_of("SReclaimable")
+        huge_pages = info.get("HugePages_Total", 0) * info.get("Hugepagesize", 0)
+        return cls(
+            info["MemTotal"],
+            info.get("MemFree"),
+            info.get("MemAvailable"),
+            max(0, cache) if "Cached" in info else None,
+            info.get("Shmem"),
+            info.get("AnonPages"),
+            total_of(*_OS_LINES) if "SUnreclaim" in info else None,
+            info.get("Hugetlb", huge_pages),
+            info.get("SUnreclaim"),
+            info.get("SwapTotal"),
+            difference("SwapTotal", "SwapFree"),
+            difference("CommitLimit", "Committed_AS"),
+        )
+
+    @property
+    def room(self) -> int | None:
+        """What a process could still get."""
+        if self.available is not None or self.free is None:
+            return self.available
+        return self.free + (self.cache or 0)
+
+    @property
+    def unaccounted(self) -> int | None:
+        """In use, yet in none of the OS's counters: drivers take pages that way."""
+        if self.free is None or self.cache is None or self.anonymous is None or self.system is None:
+            return None
+        counted = self.free + self.cache + self.anonymous + self.system + self.huge_pages
+        return max(0, self.total - counted - (self.shared or 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    name: str
+    resident: int | None = None
+    virtual: int | None = None
+    anonymous: int | None = None
+    swapped: int | None = None
+    uses_gpu: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Kills:
+    """What the OOM killer logged."""
+
+    count: int
+    victims: tuple[Process, ...] = ()
+    """Oldest first. A long log gives only its last ones."""
+    cgroup_limit: int | None = None
+    in_cgroup: bool = False
+    swap_free: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Slab:
+    """One of the OS's caches of small objects."""
+
+    name: str
+    objects: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Unified:
+    """A board whose CPU and GPU share one pool of RAM."""
+
+    board: str
+    gpu_used: int | None = None
+    largest_free_block: int | None = None
+    loads: tuple[int, ...] = ()
+    """The GPU's load in percent, for each sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """An allocation that failed, and the memory that was free at the time."""
+
+    requested: int | None
+    free: int | None = None
+    capacity: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Probe(Value):
+    """What a separate process could really allocate on one GPU."""
+
+    ordinal: int
+    """As CUDA numbers it."""
+    uuid: str | None = None
+    context: int | None = None
+    free: int | None = None
+    """With the context paid for."""
+    ceiling: int | None = None
+    """The most that was tried: less than `free` where the GPU shares the machine's RAM."""
+    largest_block: int | None = None
+    total: int | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SharedMemory:
+    """`/dev/shm`."""
+
+    size: int
+    used: int
+
+
+@dataclass(frozen=True, slots=True)
+class Paging:
+    """How hard the machine is swapping now."""
+
+    swapped_in: int
+    swapped_out: int
+    """Both in bytes a second."""
+    stalled: float | None = None
+    """The percentage of the last ten seconds in which every task waited for memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class AllocatorSetting:
+    """One of PyTorch's variables for its allocator, as it is set."""
+
+    variable: str
+    value: str
+    is_too_late: bool = False
+    torch_version: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    memory: HostMemory | None = None
+    headroom: Headroom | None = None
+    processes: tuple[Process, ...] = ()
+    """Those whose size is in question: the kernel, or the rows of a pasted `top`."""
+    slabs: tuple[Slab, ...] = ()
+    kills: Kills | None = None
+    cards: tuple[CardReading, ...] = ()
+    exclusive_cards: tuple[int, ...] = ()
+    """The indices of the cards whose compute mode admits one process at a time."""
+    unified: Unified | None = None
+    refusal: Refusal | None = None
+    settings: tuple[AllocatorSetting, ...] = ()
+
+    # The rest is known only live.
+    own_pids: frozenset[int] = frozenset()
+    probes: tuple[Probe, ...] = ()
+    shm: SharedMemory | None = None
+    paging: Paging | None = None
+    cgroup_kills: int | None = None
+    address_limit: int | None = None
+    strict_overcommit: bool = False
+    other_caches: tuple[tuple[str, int], ...] = ()
+    """Memory outside meminfo's counters whose owner is known, such as ZFS's cache or zram."""
+    on_cpu: tuple[tuple[str, int], ...] = ()
+    """The notebook's models and tensors that lie in RAM, with their sizes."""

@@ -1,0 +1,58 @@
+"""What an error message or a log says, before anything is concluded from it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nbmem.model.explanation import Kind
+from nbmem.model.gpus import GpuProcess
+from nbmem.model.machine import Machine
+
+# What went wrong, where the kind alone does not say enough to choose a remedy.
+Topic = Literal[
+    "allocation",
+    "outside-allocator",  # the driver or a library such as cuBLAS found no room
+    "pinned",
+    "pool-limit",
+    "compiled-program",
+    "startup-share",
+    "kv-cache",
+    "commit",  # the OS would not promise more: fork, mmap, the Windows page file
+    "oom-killer",
+    "sigkill",  # killed, and nothing says by whom
+    "worker-killed",
+    "job-limit",
+    "container-limit",
+    "evicted",
+    "worker-budget",
+    "node-threshold",
+    "bad-setting",
+    "only-a-warning",
+    "silent-death",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """What was being allocated."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    kind: Kind = "none"
+    origin: str | None = None
+    facts: dict[str, int] = field(default_factory=dict)
+    topic: Topic = "allocation"
+    extras: dict[str, int] = field(default_factory=dict)
+    """Figures that rules use, but that are not among the public facts."""
+    backend: str | None = None
+    """`cuda`, `hip`, `xpu`, `mps` or `tpu`, where the wording tells."""
+    array: Array | None = None
+    processes: tuple[GpuProcess, ...] = ()
+    """PyTorch's "Process N has ...". In a container, one of them is the caller."""
+    machine: Machine = field(default_factory=Machine)
+    """The readings that stand in the same text."""
+    others: tuple["Message", ...] = ()
+    """Failures of other kinds in the same text."""

@@ -31,6 +31,10 @@ class CardReading:
     unified: bool = False
     """CPU and GPU share one pool of RAM."""
 
+    def without_figures(self) -> "CardReading":
+        """What still holds once the reading is stale."""
+        return CardReading(self.index, self.uuid, self.name, self.capacity, unified=self.unified)
+
 
 @dataclass(frozen=True, slots=True)
 class Device:

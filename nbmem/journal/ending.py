@@ -1,0 +1,47 @@
+"""How a journal ends."""
+
+from collections import deque
+from pathlib import Path
+
+from nbmem.journal.entries import Entry
+from nbmem.journal.reader import read_entries, read_identity, read_tail
+from nbmem.model.holders import Holder
+from nbmem.model.life import Death, RunningCell
+from nbmem.model.postmortem import LastMoments
+from nbmem.model.readings import Ram
+
+_SECONDS_KEPT = 60
+
+
+def last_entry(path: Path) -> Entry | None:
+    entries = read_tail(path, 1 << 12) or read_tail(path)
+    return entries[-1] if entries else None
+
+
+def last_moments(path: Path) -> LastMoments | None:
+    """None if the journal cannot be read."""
+    identity = read_identity(path)
+    if identity is None:
+        return None
+    latest: dict[str, Entry] = {}
+    samples: deque[Entry] = deque()
+    for entry in read_entries(path):
+        latest[entry.kind] = entry
+        if entry.kind == "sample":
+            samples.append(entry)
+            while samples[0].time < entry.time - _SECONDS_KEPT:
+                samples.popleft()
+        elif entry.kind == "cell":
+            latest.pop("start", None)
+        if entry.kind in ("cell", "start"):
+            latest.pop("line", None)
+    data = {kind: entry.data for kind, entry in latest.items()}
+    return LastMoments(
+        identity,
+        max(entry.time for entry in latest.values()),
+        Death.from_dict(data["death"]) if "death" in data else None,
+        RunningCell.from_dict(data["start"]) if "start" in data else None,
+        data.get("line"),
+        tuple((sample.time, Ram.from_dict(sample.data["ram"])) for sample in samples),
+        tuple(map(Holder.from_dict, data.get("holders", ()))),
+    )

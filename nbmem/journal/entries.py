@@ -1,0 +1,42 @@
+"""A journal's lines. docs/formats.md describes them."""
+
+import json
+from typing import Any, Literal, NamedTuple
+
+FORMAT = 1
+
+Kind = Literal[
+    "header",
+    "sample",
+    "start",
+    "cell",
+    "holders",
+    "freed",
+    "explanation",
+    "warning",
+    "line",
+    "death",
+    "end",
+]
+
+
+class Entry(NamedTuple):
+    number: int
+    """Rises through the file, and survives compaction, so a reader can ask for what is new."""
+    kind: Kind
+    time: float
+    data: Any
+
+
+def encode(entry: Entry) -> bytes:
+    fields = {"n": entry.number, "kind": entry.kind, "time": round(entry.time, 3)}
+    return json.dumps({**fields, "data": entry.data}, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(line: bytes) -> Entry | None:
+    """None for a line that was torn by a kill or a full disk."""
+    try:
+        fields = json.loads(line)
+        return Entry(int(fields["n"]), fields["kind"], float(fields["time"]), fields["data"])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None

@@ -1,0 +1,68 @@
+"""Reading a journal, whole or as it grows."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from nbmem.journal.entries import FORMAT, Entry, decode
+from nbmem.model.errors import BadInput
+from nbmem.model.life import Identity
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    """Every whole entry, one at a time. A missing file has none."""
+    return JournalReader(path).read_new()
+
+
+def read_tail(path: Path, size: int = 1 << 17) -> list[Entry]:
+    """The entries in the last `size` bytes."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            return list(filter(None, map(decode, file)))
+    except OSError:
+        return []
+
+
+def read_identity(path: Path) -> Identity | None:
+    """None for a file that is unreadable, damaged or in a later format."""
+    try:
+        header = next(read_entries(path), None)
+        return Identity.from_dict(header.data) if header and header.kind == "header" else None
+    except (BadInput, TypeError):
+        return None
+
+
+class JournalReader:
+    """Follows one journal, also across compaction, and gives each entry once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._last_number = 0
+        self._last_line = b""
+        self._offset = 0
+
+    def read_new(self) -> Iterator[Entry]:
+        try:
+            with self.path.open("rb") as file:
+                # Compaction replaces the file, and inode numbers are reused: check the content.
+                file.seek(self._offset - len(self._last_line))
+                if file.read(len(self._last_line)) != self._last_line:
+                    self._last_line, self._offset = b"", file.seek(0)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        return  # still being written
+                    entry = decode(line)
+                    if entry and entry.kind == "header":
+                        self._check_format(entry)
+                    self._last_line, self._offset = line, self._offset + len(line)
+                    if entry and entry.number > self._last_number:
+                        self._last_number = entry.number
+                        yield entry
+        except OSError:
+            return
+
+    def _check_format(self, header: Entry) -> None:
+        found = header.data.get("format") if isinstance(header.data, dict) else None
+        if found != FORMAT:
+            raise BadInput(f"{self.path} has journal format {found}; this nbmem reads {FORMAT}")

@@ -103,3 +103,9 @@ def _open(path: str, flags: int) -> int | None:
         return os.open(path, flags)
     except OSError:
         return None
+
+
+def is_signal_caught(number: int) -> bool:
+    """Also by a handler that was set from C, which `signal.getsignal` does not know."""
+    mask = re.search(r"SigCgt:\s*(\w+)", read_text("/proc/self/status") or "")
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)

@@ -1,0 +1,90 @@
+"""The guard's judgement: from readings to a warning, a strike, or nothing. It touches nothing."""
+
+from collections import deque
+
+from nbmem.model.guard import Alarm, GuardMode, Reason, has_ample_swap, safety_margin
+from nbmem.model.readings import Headroom
+from nbmem.model.sizes import GIB, MIB
+
+_FASTEST_GROWTH = 20 * GIB  # bytes a second
+_SHORTEST_PAUSE = 0.002
+_STEADY_PAUSE = 0.015
+_HABIT_SECONDS = 60
+_REPEAT_SECONDS = 0.5
+
+
+class CellGuard:
+    """Watches one cell. `own` is always the committed size of the kernel and its workers."""
+
+    def __init__(self, mode: GuardMode, own: int, room: Headroom) -> None:
+        self.mode = mode
+        self.strikes = 0
+        # Half the room at most, so that a clean-up cell still runs when memory is nearly gone.
+        self.margin = min(safety_margin(room.limit), room.available // 2)
+        self._start = own
+        self._bound: int | None = None
+        self._bound_start = own
+        self._habit: deque[tuple[float, int]] = deque([(-float("inf"), own)])
+        self._counts_on_swap = has_ample_swap(room)
+        self._warned: set[Reason] = set()
+        self._last_strike = (0.0, own)
+        self._highest = (0.0, own)
+
+    def bind(self, bound: int | None, own: int) -> None:
+        self._bound, self._bound_start, self.strikes = bound, own, 0
+
+    def check(self, now: float, own: int, room: Headroom) -> Alarm | None:
+        if own > self._highest[1] + MIB:
+            self._highest = (now, own)
+        if room.available >= 2 * self.margin:
+            self._remember_habit(now, own)
+        if self._bound is not None and own - self._bound_start > self._bound:
+            return self._strike(now, own, room, "bound")
+        if self.mode == "off" or room.available >= self.margin:
+            self.strikes = 0
+            return None
+        if own < self._habit[0][1] + max(self.margin // 4, 4 * MIB):
+            return self._warn(own, room, "neighbour")
+        if self._counts_on_swap and room.swap_free > 2 * self.margin:
+            return self._warn(own, room, "swapping")
+        if self.mode == "warn":
+            return self._warn(own, room, "growing")
+        return self._strike(now, own, room, "growing")
+
+    def pause(self, now: float, own: int, room: Headroom) -> float:
+        """How long until the next check: less than the fastest growth needs to cross the line."""
+        distance = room.available - self.margin
+        if self._bound is not None:
+            distance = min(distance, self._bound_start + self._bound - own)
+        is_steady = now > self._highest[0] + 2 and self._bound is None
+        return max(distance / _FASTEST_GROWTH, _STEADY_PAUSE if is_steady else _SHORTEST_PAUSE)
+
+    def _remember_habit(self, now: float, own: int) -> None:
+        """Keep the highest size of the last minute with room to spare, first in the queue.
+
+        A training loop swings up to that size all day; only going beyond it is growth.
+        """
+        while self._habit and self._habit[-1][1] <= own:
+            self._habit.pop()
+        self._habit.append((now, own))
+        while self._habit[0][0] < now - _HABIT_SECONDS:
+            self._habit.popleft()
+
+    def _warn(self, own: int, room: Headroom, reason: Reason) -> Alarm | None:
+        if reason in self._warned:
+            return None
+        self._warned.add(reason)
+        return Alarm(reason, room, own - self._start)
+
+    def _strike(self, now: float, own: int, room: Headroom, reason: Reason) -> Alarm | None:
+        struck_at, struck_size = self._last_strike
+        growth = own - struck_size
+        # A cell that caught the error and stopped growing is left to tidy up.
+        goes_on = growth > self.margin // 16 or (growth > MIB and now > struck_at + _REPEAT_SECONDS)
+        if self.strikes and not goes_on:
+            return None
+        self.strikes += 1
+        self._last_strike = (now, own)
+        if reason == "bound":
+            return Alarm(reason, room, own - self._bound_start, self.strikes, self._bound)
+        return Alarm(reason, room, own - self._start, self.strikes)

@@ -1,0 +1,88 @@
+"""Starting a watchdog that outlives the kernel's process group and is no child of the kernel."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from nbmem.watchdog.protocol import Channel
+
+
+class Connection(NamedTuple):
+    events: Channel
+    urgent: Channel
+    dumps: int | None
+
+    def close(self) -> None:
+        self.events.socket.close()
+        self.urgent.socket.close()
+        if self.dumps is not None:
+            os.close(self.dumps)
+
+
+def launch() -> Connection:
+    """Returns at once; messages wait in the sockets until the watchdog is up."""
+    (events, far_events), (urgent, far_urgent) = socket.socketpair(), socket.socketpair()
+    with far_events, far_urgent:
+        try:
+            dumps = _spawn(far_events, far_urgent)
+        except OSError:
+            events.close()
+            urgent.close()
+            raise
+    return Connection(Channel(events), Channel(urgent), dumps)
+
+
+def _command(*handles: int) -> list[str]:
+    # Without `site` and the notebook's folder: it starts faster, and no `random.py` is in the way.
+    here = os.getcwd() if os.path.exists(".") else ""
+    path = [entry for entry in sys.path if os.path.isabs(entry) and entry != here]
+    path.append(str(Path(__file__).parents[2]))
+    program = (
+        f"import sys; sys.path = [p for p in sys.path if p] + {list(map(str, path))!r}; "
+        f"from nbmem.watchdog.main import main; main({list(handles)})"
+    )
+    return [sys.executable, "-S", "-c", program, "nbmem-watchdog", str(os.getpid())]
+
+
+if sys.platform == "win32":
+
+    def _spawn(*sockets: socket.socket) -> int | None:
+        process = subprocess.Popen(
+            _command(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            creationflags=subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP,
+        )
+        assert process.stdin
+        with process.stdin as shares:
+            shares.writelines(end.share(process.pid).hex().encode() + b"\n" for end in sockets)
+        return None
+
+else:
+
+    def _spawn(*sockets: socket.socket) -> int | None:
+        far_dumps, dumps = os.pipe()
+        os.set_blocking(far_dumps, False)
+        os.set_blocking(dumps, False)
+        handles = (*(end.fileno() for end in sockets), far_dumps)
+        try:
+            # The shell exits at once, so `os.wait()` and `psutil` never meet a child of ours.
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", *_command(*handles)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=handles,
+                start_new_session=True,
+                cwd="/",
+            )
+        except OSError:
+            os.close(dumps)
+            raise
+        finally:
+            os.close(far_dumps)
+        return dumps

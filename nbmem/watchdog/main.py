@@ -1,0 +1,194 @@
+"""The watchdog's loop. On each beat it hears the kernel, samples, guards and records."""
+
+import select
+import socket
+import sys
+import time
+
+from nbmem.model.gpus import PoolReading, combine
+from nbmem.model.guard import safety_margin
+from nbmem.model.readings import Headroom, Ram, Status
+from nbmem.model.sizes import MIB
+from nbmem.system.limits import Limits
+from nbmem.system.process import ProcessReader
+from nbmem.watchdog import protocol
+from nbmem.watchdog.cards import Cards
+from nbmem.watchdog.enforcer import Enforcer
+from nbmem.watchdog.guard import CellGuard
+from nbmem.watchdog.protocol import Channel
+from nbmem.watchdog.recorder import Recorder
+from nbmem.watchdog.trace import Sample, Trace
+from nbmem.watchdog.tree import Tree
+from nbmem.watchdog.witness import Witness
+
+_BUSY_PAUSE = 0.03
+_IDLE_PAUSE = 1.0
+_LINGER_SECONDS = 0.5  # stay on the beat after a cell, so the next one need not wake us
+_DYING_SECONDS = 60  # unmapping hundreds of GB takes a while
+
+
+class Watchdog:
+    def __init__(
+        self, hello: protocol.Hello, events: Channel, urgent: Channel, dumps: int | None
+    ) -> None:
+        pid = hello.identity.pid
+        self._events, self._urgent = events, urgent
+        self._process = ProcessReader(pid)
+        self._limits = Limits()
+        self._room = self._limits.enforced()
+        self._tree = Tree(pid)
+        self._cards = Cards(pid, lambda: list(self._tree.sizes))
+        self._trace = Trace()
+        self._recorder = Recorder(hello.journal, hello.identity)
+        self._witness = Witness(hello.identity, self._limits.cgroups, dumps)
+        self._enforcer = Enforcer(pid, urgent, self._tree)
+        self._pools: tuple[PoolReading, ...] = ()
+        self._running: protocol.Started | None = None
+        self._recorded_start: protocol.Started | None = None
+        self._guard: CellGuard | None = None
+        self._older_workers: frozenset[int] = frozenset()
+        self._size_at_last_dump = 0
+        self._busy_until = 0.0
+        self._said_goodbye = False
+
+    def run(self, messages: list[object]) -> None:
+        try:
+            while True:
+                self._hear(messages)
+                if self._said_goodbye:
+                    self._recorder.add("end", None)
+                    break
+                pause = self._beat(time.monotonic()) if self._events.is_open else None
+                if pause is None:
+                    self._record_death()
+                    break
+                self._recorder.flush()
+                self._sleep(pause)
+                messages = self._events.receive()
+        finally:
+            self._enforcer.release_clamp()
+            self._recorder.flush(wait_seconds=5)
+
+    def _sleep(self, pause: float) -> None:
+        wakers: list[socket.socket | int] = [self._urgent.socket, *self._witness.wakers]
+        if pause >= _IDLE_PAUSE:
+            wakers.append(self._events.socket)
+        select.select(wakers, [], [], pause)
+
+    def _hear(self, messages: list[object]) -> None:
+        for message in messages:
+            match message:
+                case protocol.Started():
+                    self._begin(message)
+                case protocol.Ended():
+                    self._running = self._guard = None
+                    self._enforcer.on_handled()
+                case protocol.GuardChanged() if self._guard:
+                    self._guard.mode = message.guard
+                    self._guard.bind(message.bound, message.committed + self._tree.total)
+                case protocol.Pools():
+                    self._pools = message.pools
+                case protocol.Publish():
+                    self._recorder.add(message.kind, message.value)
+                case protocol.Ask():
+                    self._events.send(self._answer(message))
+                case protocol.Goodbye():
+                    self._said_goodbye = True
+        if messages:
+            self._busy_until = time.monotonic() + _LINGER_SECONDS
+        # Most cells end within one beat, and need no entry for their start.
+        if self._running and self._running.cell and self._running is not self._recorded_start:
+            self._recorded_start = self._running
+            self._recorder.add("start", self._running.cell)
+        if protocol.HANDLED in self._urgent.receive_raw():
+            self._enforcer.on_handled()
+        if self._witness.read_dumps() and self._running and (line := self._witness.line()):
+            self._recorder.add("line", line)
+
+    def _begin(self, started: protocol.Started) -> None:
+        self._running = started
+        self._older_workers = frozenset(self._tree.started)
+        self._trace.forget_before(started.since)
+        self._witness.forget_line()
+        self._enforcer.on_new_cell()
+        own = self._size_at_last_dump = started.committed + self._tree.total
+        self._guard = started.guard and CellGuard(started.guard, own, self._room)
+
+    def _beat(self, now: float) -> float | None:
+        """The pause until the next beat; None if the kernel is dying."""
+        memory = self._process.read()
+        if memory is None:
+            return None
+        self._room = room = self._limits.enforced()
+        self._tree.poll(now, memory.resident, room.available)
+        is_busy = bool(self._running) or now < self._busy_until or self._witness.is_alert
+        pause = _BUSY_PAUSE if is_busy else _IDLE_PAUSE
+        if self._guard and self._running:
+            own = memory.committed + self._tree.total
+            if alarm := self._guard.check(now, own, room):
+                self._enforcer.raise_alarm(self._running.serial, alarm, self._older_workers)
+            self._ask_for_line(own, room)
+            pause = min(pause, self._guard.pause(now, own, room))
+        self._enforcer.follow_up(now, room, self._guard.margin if self._guard else 0)
+        if self._enforcer.is_busy:
+            pause = min(pause, _BUSY_PAUSE)
+        self._witness.saw_alive(now)
+        self._cards.poll(now, is_busy)
+        self._sample(now, memory.resident)
+        return pause
+
+    def _ask_for_line(self, own: int, room: Headroom) -> None:
+        """Near the limit, have the kernel dump its stack, which works with the GIL held."""
+        is_near = room.available < max(room.limit // 5, 4 * safety_margin(room.limit))
+        if is_near and own - self._size_at_last_dump > max(room.available // 4, 4 * MIB):
+            self._size_at_last_dump = own
+            self._enforcer.signal_kernel()
+
+    def _sample(self, now: float, resident: int) -> None:
+        workers = self._tree.total
+        gpus = combine(self._cards.latest(), self._pools)
+        if self._running:
+            live = [gpu.live for gpu in gpus if gpu.live is not None]
+            process = {gpu.index: gpu.process for gpu in gpus if gpu.process is not None}
+            total = sum(live) if live else None
+            self._trace.add(Sample(now, resident, resident + workers, total, process))
+        room = self._limits.read(resident + workers, self._room)
+        self._recorder.sample(now, Status(Ram.under(room, resident, workers), gpus))
+
+    def _answer(self, ask: protocol.Ask) -> protocol.Answer:
+        deadline = time.monotonic() + ask.patience
+        self._tree.refresh(deadline, is_thorough=ask.patience >= 1)
+        self._cards.refresh(deadline)
+        peak = self._trace.peak(ask.since)
+        return protocol.Answer(
+            ask.serial,
+            self._cards.latest(),
+            self._tree.total,
+            peak.resident,
+            peak.tree,
+            peak.gpu_process,
+            self._trace.timeline(ask.since),
+            self._recorder.error,
+        )
+
+    def _record_death(self) -> None:
+        # First, since the parent may reap the zombie at any moment.
+        death = self._witness.await_death(_DYING_SECONDS if self._process.read() is None else 2)
+        self._hear([item for item in self._events.receive() if not isinstance(item, protocol.Ask)])
+        if death and not self._said_goodbye:
+            self._recorder.add("death", death)
+        else:
+            self._recorder.add("end", None)
+
+
+def main(handles: list[int]) -> None:
+    if sys.platform == "win32":
+        sockets, dumps = [socket.fromshare(bytes.fromhex(input())) for _ in range(2)], None
+    else:
+        sockets, dumps = [socket.socket(fileno=fd) for fd in handles[:2]], handles[2]
+    events, urgent = map(Channel, sockets)
+    while events.is_open:
+        select.select([events.socket], [], [])
+        if messages := events.receive():
+            Watchdog(messages[0], events, urgent, dumps).run(messages[1:])
+            return

@@ -1,0 +1,142 @@
+"""What a kernel and its watchdog say to each other.
+
+They share two private sockets. The *events* socket carries everything from the kernel, and the
+answers; the watchdog reads it on its own beat, so that a cell does not pay for waking it. The
+*urgent* socket always wakes it: it carries `WAKE` and `HANDLED` one way, and the guard's alarms the
+other. A pipe carries faulthandler's stack dumps, whose many small writes would fill a socket.
+"""
+
+import pickle
+import signal
+import socket
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbmem.journal.entries import Kind
+from nbmem.model.cells import Point
+from nbmem.model.gpus import CardReading, PoolReading
+from nbmem.model.guard import Alarm, GuardMode
+from nbmem.model.life import Identity, RunningCell
+from nbmem.model.sizes import MIB
+
+WAKE = b"\0"
+HANDLED = b"\1"
+
+# Ignored by default, so one that arrives after unloading or an `exec` does no harm.
+GUARD_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+
+_MAX_BACKLOG = 2 * MIB
+
+
+class Hello(NamedTuple):
+    identity: Identity
+    journal: Path | None
+
+
+class Started(NamedTuple):
+    serial: int
+    cell: RunningCell | None
+    """None for a `watch()` block in a script, which is sampled but not guarded."""
+    since: float
+    """On the monotonic clock, which the two processes share."""
+    committed: int
+    guard: GuardMode | None
+    """None if the kernel handles no signal."""
+
+
+class GuardChanged(NamedTuple):
+    guard: GuardMode
+    bound: int | None
+    committed: int
+    """What the bound is counted from."""
+
+
+class Ended(NamedTuple):
+    pass
+
+
+class Pools(NamedTuple):
+    pools: tuple[PoolReading, ...]
+
+
+class Publish(NamedTuple):
+    kind: Kind
+    value: Any
+
+
+class Ask(NamedTuple):
+    serial: int
+    since: float
+    patience: float
+    """How long the watchdog may wait for the driver and for measuring workers."""
+
+
+class Goodbye(NamedTuple):
+    pass
+
+
+class Answer(NamedTuple):
+    serial: int
+    cards: tuple[CardReading, ...]
+    workers: int | None
+    resident_peak: int
+    tree_peak: int
+    process_peaks: dict[int, int]
+    """By GPU index."""
+    timeline: tuple[Point, ...]
+    journal_error: str | None
+
+
+class Raised(NamedTuple):
+    serial: int
+    """The cell's."""
+    alarm: Alarm
+
+
+class Channel:
+    """Pickled messages over a socket. Neither direction ever blocks."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.is_open = True
+        self._unsent = bytearray()
+        self._received = bytearray()
+
+    def send(self, *messages: object) -> None:
+        """Drops them if the other side has long stopped reading."""
+        if messages and len(self._unsent) < _MAX_BACKLOG:
+            packet = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+            self._unsent += len(packet).to_bytes(4, "big") + packet
+        if self._unsent:
+            del self._unsent[: self.send_raw(self._unsent)]
+
+    def send_raw(self, data: bytes | bytearray) -> int:
+        try:
+            return self.socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self.is_open = False
+            return 0
+
+    def receive(self) -> list[Any]:
+        self._received += self.receive_raw()
+        messages: list[Any] = []
+        while len(self._received) >= (end := 4 + int.from_bytes(self._received[:4], "big")):
+            packet = self._received[4:end]
+            del self._received[:end]
+            messages += pickle.loads(packet)
+        return messages
+
+    def receive_raw(self) -> bytes:
+        data = b""
+        try:
+            while chunk := self.socket.recv(1 << 16):
+                data += chunk
+            self.is_open = False
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.is_open = False
+        return data

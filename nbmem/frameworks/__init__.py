@@ -1,0 +1,65 @@
+"""Each library's memory counters and cache release.
+
+An adapter looks only at a library that the user has already imported and started. It never imports
+one, initialises a device or resets a counter. A new adapter is one file and one line below.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Protocol, cast
+
+from nbmem.model.gpus import Device, PoolReading
+
+Release = tuple[str, Callable[[], object]]
+
+_ADAPTERS = {
+    "torch": "pytorch",
+    "tensorflow": "tensorflow",
+    "jax": "jax",
+    "cupy": "cupy",
+    "pyarrow": "arrow",
+}
+
+faults: dict[str, str] = {}
+"""The first error of each adapter that has failed, for the hooks to report."""
+
+_loaded: dict[str, "Adapter"] = {}
+
+
+class Adapter(Protocol):
+    def read_pools(self, library: ModuleType) -> Sequence[PoolReading]: ...
+
+    def cache_releases(self, library: ModuleType) -> Sequence[Release]: ...
+
+
+def read_pools() -> tuple[PoolReading, ...]:
+    pools: list[PoolReading] = []
+    for name, adapter, library in _active():
+        try:
+            pools += adapter.read_pools(library)
+        except Exception as error:  # noqa: BLE001 (one library's fault must not blind the rest)
+            faults.setdefault(name, f"{type(error).__name__}: {error}")
+    return tuple(pools)
+
+
+def cache_releases() -> list[Release]:
+    """A label and a call for each cache. A call may raise, as after a device-side assert."""
+    return [item for _, adapter, library in _active() for item in adapter.cache_releases(library)]
+
+
+def device(backend: str, ordinal: int) -> Device | None:
+    """The device that frameworks call `cuda:1`, if one of them has used it."""
+    devices = (pool.device for pool in read_pools())
+    return next((d for d in devices if (d.backend, d.ordinal) == (backend, ordinal)), None)
+
+
+def _active() -> Iterator[tuple[str, Adapter, ModuleType]]:
+    for name, file in _ADAPTERS.items():
+        library = sys.modules.get(name)
+        # A lazy loader's module has another type until touched, and touching it would import it.
+        if type(library) is ModuleType and not getattr(library.__spec__, "_initializing", False):
+            if name not in _loaded:
+                _loaded[name] = cast(Adapter, importlib.import_module(f"{__name__}.{file}"))
+            yield name, _loaded[name], library

@@ -29,7 +29,9 @@ def remedy_step(remedy: Remedy) -> Step:
 
 def flag_line(findings: Sequence[Finding]) -> Card:
     """Every title, and the first remedy that is a magic."""
-    titles = " · ".join(finding.title for finding in findings)
+    # A rerun's title already tells what the cell kept.
+    has_rerun = any(finding.code == "grows-on-rerun" for finding in findings)
+    titles = " · ".join(f.title for f in findings if not (has_rerun and f.code == "grew"))
     actions = [r.action for finding in findings for r in finding.remedies if r.action]
     hint = f"`%nbmem {actions[0]}`" if actions else "`%nbmem top`"
     return Card([Prose(f"nbmem: {titles} · {hint}")], worst_severity(findings))

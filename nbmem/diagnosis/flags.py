@@ -1,0 +1,225 @@
+"""The flags under a cell. Each title is a clause that fits on the one line they share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from nbmem.model.cells import CellRecord, GpuUse
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.holders import Growth, Holder
+from nbmem.model.readings import LIMIT_NAMES, Headroom
+from nbmem.model.sizes import GIB, MIB, format_size, parse_size
+
+_NOISE = 10 * MIB
+_CONTEXT_STEP = 16 * MIB
+_LARGEST_CONTEXT = GIB
+
+
+class Thresholds(NamedTuple):
+    """The settings of the same names."""
+
+    grew_size: int | str
+    grew_share: int | str
+    spike_size: int | str
+    rerun_size: int | str
+    rerun_count: int
+    near_limit_size: int | str
+
+
+class CellFacts(NamedTuple):
+    runs: Sequence[CellRecord]
+    """This cell's latest runs, the present one last."""
+    previous: CellRecord | None
+    """The cell that ran just before."""
+    room: Headroom
+    thresholds: Thresholds
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """RAM or one GPU, as the rules see it."""
+
+    name: str
+    kept: int
+    before: int
+    after: int
+    peak: int
+    is_peak_exact: bool
+    limit: int | None
+    limit_name: str
+    room: int | None
+    share_of: Callable[[Growth], int]
+
+
+def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Finding, ...]:
+    """With `culprits` None, the flags that a search for them might confirm."""
+    record, limits = facts.runs[-1], facts.thresholds
+    findings: list[Finding | None] = []
+    for pool in _pools(record, facts.room):
+        blamed = _blamed(pool, culprits or ())
+        kept = pool.kept
+        if pool.name == "RAM" and culprits is not None and _loaded_gpu_code(record, facts.previous):
+            # CUDA's context and kernels take RAM too, so only what variables hold is the cell's.
+            kept = min(kept, sum(growth.ram for growth in culprits))
+        runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.name == pool.name]
+        findings += [
+            _grows_on_rerun(runs, limits, blamed),
+            _grew(pool, kept, limits, blamed),
+            _spiked(pool, limits),
+            _near_limit(pool, limits, blamed),
+        ]
+    return tuple(filter(None, findings))
+
+
+def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
+    ram = record.ram
+    yield _Pool(
+        "RAM",
+        ram.kept,
+        ram.before + ram.imports + ram.mapped_files,
+        ram.after,
+        ram.peak,
+        ram.peak_exact,
+        room.limit,
+        LIMIT_NAMES[room.source],
+        room.available,
+        lambda growth: growth.ram,
+    )
+    for gpu in record.gpus:
+        if gpu.before is None or gpu.after is None or gpu.peak is None:
+            continue
+        # Where no framework reports, the first step from nothing is mostly the context.
+        context = (
+            min(gpu.after, _LARGEST_CONTEXT) if gpu.allocated is None and not gpu.before else 0
+        )
+        cached = (gpu.reserved or 0) - (gpu.allocated or 0)
+        yield _Pool(
+            f"GPU {gpu.index}",
+            gpu.after - gpu.before - context,
+            gpu.before + context,
+            gpu.after,
+            gpu.peak,
+            gpu.peak_exact,
+            room.limit if gpu.unified else gpu.capacity,
+            "the card",
+            None if gpu.device_free is None or cached < 0 else gpu.device_free + cached,
+            lambda growth: growth.gpu,
+        )
+
+
+def _loaded_gpu_code(record: CellRecord, previous: CellRecord | None) -> bool:
+    def overhead(gpu: GpuUse | None) -> int:
+        return max(0, (gpu.process or 0) - (gpu.reserved or 0)) if gpu else 0
+
+    earlier = {gpu.index: gpu for gpu in previous.gpus} if previous else {}
+    return any(
+        (gpu.reserved and not gpu.before)
+        or overhead(gpu) > overhead(earlier.get(gpu.index)) + _CONTEXT_STEP
+        for gpu in record.gpus
+    )
+
+
+def _bytes(setting: int | str, pool: _Pool) -> float:
+    amount = parse_size(str(setting))
+    return float("inf") if amount.is_percentage and not pool.limit else amount.of(pool.limit or 0)
+
+
+def _blamed(pool: _Pool, culprits: Sequence[Growth]) -> list[Holder]:
+    """Those that account for a telling part of the growth, largest first."""
+    ranked = sorted(culprits, key=pool.share_of, reverse=True)
+    return [growth.holder for growth in ranked[:3] if pool.share_of(growth) > max(pool.kept, 0) / 8]
+
+
+def _on(pool: _Pool) -> str:
+    return "" if pool.name == "RAM" else f" on {pool.name}"
+
+
+def _names(holders: Sequence[Holder]) -> str:
+    return ": " + ", ".join(holder.label for holder in holders) if holders else ""
+
+
+def _course(pool: _Pool) -> str:
+    peak = format_size(pool.peak) + ("" if pool.is_peak_exact else " (sampled)")
+    return f"{pool.name} ended at {format_size(pool.after)}, after a peak of {peak}."
+
+
+def _remedies(blamed: Sequence[Holder]) -> tuple[Remedy, ...]:
+    remedies = [
+        Remedy(
+            f"Delete `{holder.name}` once you are done with it.",
+            f"%nbmem free {holder.name}",
+            holder.frees or None,
+        )
+        for holder in blamed
+        if holder.kind == "variable" and holder.name.isidentifier()
+    ]
+    if hidden := [holder for holder in blamed if holder.kind in ("output", "traceback")]:
+        returns = sum(holder.frees for holder in hidden) or None
+        cost = "large cached outputs and the last error's locals go"
+        remedies.append(Remedy("Release what IPython keeps.", None, returns, cost, "free"))
+    if any(holder.kind == "figure" for holder in blamed):
+        remedies.append(Remedy("Close pyplot's figures.", action="free --figures"))
+    return (*remedies, Remedy("See what holds memory.", "%nbmem top"))
+
+
+def _grew(pool: _Pool, kept: int, limits: Thresholds, blamed: Sequence[Holder]) -> Finding | None:
+    if kept < min(_bytes(limits.grew_size, pool), _bytes(limits.grew_share, pool)):
+        return None
+    title = f"kept {format_size(kept)}{_on(pool)}{_names(blamed)}"
+    return Finding("grew", title, (_course(pool),), _remedies(blamed), "info")
+
+
+def _spiked(pool: _Pool, limits: Thresholds) -> Finding | None:
+    excess = pool.peak - max(pool.before, pool.after)
+    if excess < max(_bytes(limits.spike_size, pool), pool.kept):
+        return None
+    at_least = "" if pool.is_peak_exact else "at least "
+    share = f", {pool.peak / pool.limit:.0%} of {pool.limit_name}" if pool.limit else ""
+    return Finding(
+        "spiked",
+        f"peaked at {at_least}{format_size(pool.peak)}{_on(pool)}{share}",
+        (_course(pool), f"{format_size(excess)} was needed only while the cell ran."),
+        (Remedy("Find the line: start the cell with `%%memwatch --lines`."),),
+        "info",
+    )
+
+
+def _grows_on_rerun(
+    runs: Sequence[_Pool], limits: Thresholds, blamed: Sequence[Holder]
+) -> Finding | None:
+    pool, step = runs[-1], _bytes(limits.rerun_size, runs[-1])
+    # What another cell gives back between the runs does not pile up.
+    piles_up = all(
+        new.kept >= step and new.after - old.after >= step for old, new in pairwise(runs)
+    )
+    if len(runs) <= limits.rerun_count or not piles_up:
+        return None
+    culprit = ""
+    if blamed and blamed[0].kind == "output":
+        culprit = ": IPython keeps each result in `Out`"
+    elif blamed:
+        items = blamed[0].items
+        culprit = _names(blamed[:1]) + (f", now {items:,} items" if items else "")
+    steps = ", ".join(format_size(run.kept) for run in runs[1:])
+    return Finding(
+        "grows-on-rerun",
+        f"grows on each run{culprit} (+{format_size(pool.kept)}{_on(pool)})",
+        (f"Its last {len(runs) - 1} reruns kept {steps}.", _course(pool)),
+        _remedies(blamed),
+    )
+
+
+def _near_limit(pool: _Pool, limits: Thresholds, blamed: Sequence[Holder]) -> Finding | None:
+    needed = pool.peak - pool.before
+    if pool.room is None or pool.limit is None or needed < _NOISE:
+        return None
+    left = f"{format_size(pool.room)} of {format_size(pool.limit)} left{_on(pool)}"
+    if needed > pool.room:
+        title = f"another run may not fit: it needed {format_size(needed)}, with {left}"
+    elif pool.room < _bytes(limits.near_limit_size, pool) and pool.kept >= _NOISE:
+        title = f"only {left}"
+    else:
+        return None
+    evidence = (_course(pool), f"The limit is {pool.limit_name}.")
+    return Finding("near-limit", title, evidence, _remedies(blamed))

@@ -1,0 +1,179 @@
+"""From a journal's last moments to a cause of death, and how sure that is."""
+
+import signal
+from collections.abc import Sequence
+
+from nbmem.model.cells import Point
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.holders import Holder
+from nbmem.model.life import Death
+from nbmem.model.postmortem import Certainty, DeathCause, LastMoments, PostMortem
+from nbmem.model.readings import LIMIT_NAMES, LimitSource, Ram
+from nbmem.model.sizes import GIB, format_size
+
+_SIGKILL = 9
+_CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
+_SIGNAL_OF_CRASH = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Floating-point exception": "SIGFPE",
+}
+_MORE_RAM: dict[LimitSource, str] = {
+    "host": "Run it on a machine with more RAM.",
+    "cgroup": "Raise the container's memory limit, or choose a larger runtime.",
+    "jupyterhub": "Ask for a larger server on the hub.",
+    "slurm": "Ask Slurm for more, with `--mem`.",
+}
+
+
+def examine(moments: LastMoments) -> PostMortem:
+    death, cell = moments.death or Death(), moments.cell
+    ram = moments.samples[-1][1] if moments.samples else None
+    number = death.signal or getattr(signal, _SIGNAL_OF_CRASH.get(death.crash or "", ""), None)
+    cause, certainty = _verdict(moments, _signal_name(number))
+    # A line noted when RAM was short says nothing about a death of another kind.
+    line = moments.line if cause == "oom_kill" else death.line
+    return PostMortem(
+        cause,
+        certainty,
+        _title(cause, certainty) + _place(moments, line),
+        moments.time,
+        moments.identity.notebook,
+        number and int(number),
+        cell.execution_count if cell else None,
+        cell.cell_id if cell else None,
+        cell.source if cell else None,
+        line if cell else None,
+        ram.used if ram else None,
+        ram.workers if ram else None,
+        ram.limit if ram else None,
+        ram.limit_source if ram else None,
+        moments.holders[:5],
+        tuple(Point(round(at - moments.time, 3), sample.tree) for at, sample in moments.samples),
+        (_finding(cause, moments, ram, _signal_name(number)),),
+    )
+
+
+def _verdict(moments: LastMoments, signal_name: str | None) -> tuple[DeathCause, Certainty]:
+    death, samples = moments.death, [ram for _, ram in moments.samples[-2:]]
+    if death is None:
+        return ("oom_kill", "likely") if _was_running_out(samples) else ("unknown", "unknown")
+    if death.crash or signal_name in _CRASH_SIGNALS:
+        return "crash", "confirmed"
+    if death.exit_code is not None:
+        return "unknown", "unknown"
+    if death.signal not in (None, _SIGKILL):
+        return "killed", "confirmed"
+    ram = samples[-1] if samples else None
+    if death.oom_counter_rose:
+        # The count may be a neighbour's, unless this kernel was short of room too.
+        was_short = ram and ram.available < max(ram.limit // 4, GIB)
+        return "oom_kill", "confirmed" if was_short else "likely"
+    # earlyoom and Slurm kill for memory without the OS counting it, but only when little is left.
+    is_at_limit = moments.cell and ram and ram.available < ram.limit // 20
+    if is_at_limit or (death.oom_counter_rose is None and _was_running_out(samples)):
+        return "oom_kill", "likely"
+    return "killed", "confirmed" if death.signal else "likely"
+
+
+def _was_running_out(samples: Sequence[Ram]) -> bool:
+    if not samples:
+        return False
+    last_step = samples[0].available - samples[-1].available
+    return samples[-1].available < max(samples[-1].limit * 0.15, 2 * last_step)
+
+
+def _signal_name(number: int | None) -> str | None:
+    return next((known.name for known in signal.Signals if known == number), None)
+
+
+def _title(cause: DeathCause, certainty: Certainty) -> str:
+    probably = "probably " if certainty == "likely" else ""
+    events = {
+        "oom_kill": f"{probably}ran out of RAM",
+        "killed": f"was {probably}killed",
+        "crash": "crashed",
+        "unknown": "ended unexpectedly",
+    }
+    return f"The previous kernel {events[cause]}"
+
+
+def _place(moments: LastMoments, line: int | None) -> str:
+    if moments.cell is None:
+        return " while no cell was running"
+    count = moments.cell.execution_count
+    return (" in a cell" if count is None else f" in cell {count}") + (
+        f", line {line}" if line else ""
+    )
+
+
+def _finding(cause: DeathCause, moments: LastMoments, ram: Ram | None, name: str | None) -> Finding:
+    figures = () if ram is None else (_last_figures(ram),)
+    death = moments.death
+    if cause == "oom_kill":
+        evidence = (_oom_evidence(death), *figures)
+        remedies = _oom_remedies(moments, ram) if ram else ()
+        return Finding("kernel-oom-killed", "Killed for want of RAM", evidence, remedies, "error")
+    if cause == "crash":
+        what = ", ".join(filter(None, [death and death.crash, name]))
+        remedy = Remedy("The fault is in native code that the cell called: check that library.")
+        return Finding("kernel-crashed", f"A crash ({what})", figures, (remedy,), "error")
+    if cause == "killed":
+        sender = "A forced restart, `kill`, or a scheduler's time limit does this."
+        uncounted = (
+            ("The OS counted no OOM kill.",) if death and death.oom_counter_rose is False else ()
+        )
+        title = f"Ended from outside, by {name or 'a signal'}"
+        return Finding("kernel-killed", title, (*uncounted, sender, *figures))
+    if death and death.exit_code is not None:
+        title = f"The process exited by itself, with status {death.exit_code}"
+    else:
+        title = "Its watchdog ended with it, as when a machine or container stops"
+    return Finding("kernel-vanished", title, figures)
+
+
+def _last_figures(ram: Ram) -> str:
+    workers = f" and its workers {format_size(ram.workers)}" if ram.workers else ""
+    return (
+        f"At the last sample the kernel held {format_size(ram.used)}{workers}, and "
+        f"{format_size(ram.available)} of {format_size(ram.limit)} was left "
+        f"({LIMIT_NAMES[ram.limit_source]})."
+    )
+
+
+def _oom_evidence(death: Death | None) -> str:
+    if death is None:
+        return "The watchdog died too, as when a whole container is killed; RAM was running out."
+    if death.oom_counter_rose:
+        return "The OS counted an OOM kill at the moment the kernel died."
+    return "It was killed with RAM all but gone, though no OOM kill is on record."
+
+
+def _oom_remedies(moments: LastMoments, ram: Ram) -> tuple[Remedy, ...]:
+    remedies = [_delete_first(holder) for holder in moments.holders[:3] if _matters(holder, ram)]
+    others = ram.limit - ram.tree - ram.available
+    if others > ram.limit // 3:
+        text = f"Other processes held {format_size(others)}: see who, and end what you can."
+        remedies.append(Remedy(text, "%nbmem doctor"))
+    if (ram.workers or 0) > ram.limit // 4:
+        remedies.append(Remedy(f"Use fewer workers: they held {format_size(ram.workers)}."))
+    if moments.cell:
+        text = "Try the cell on part of the data under `%%memwatch --lines`, to see what each line needs."
+        remedies.append(Remedy(text))
+    return (*remedies, Remedy(_MORE_RAM[ram.limit_source]))
+
+
+def _matters(holder: Holder, ram: Ram) -> bool:
+    return holder.kind in ("variable", "output", "traceback") and holder.ram > ram.limit // 10
+
+
+def _delete_first(holder: Holder) -> Remedy:
+    if holder.kind == "variable":
+        text = f"Delete `{holder.name}` before that cell, if the cell does not need it."
+        return Remedy(text, f"%nbmem free {holder.name}", holder.frees or None)
+    return Remedy(
+        "Release what IPython keeps, before that cell.", "%nbmem free", holder.frees or None
+    )

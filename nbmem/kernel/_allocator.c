@@ -1,0 +1,308 @@
+/* Refuses a large allocation that cannot fit, so that it raises MemoryError instead of killing.
+ *
+ * It wraps CPython's raw allocator (PEP 445) and NumPy's data handler (NEP 49). calloc is let
+ * through, since untouched zeros take no RAM. Allocators run without the GIL and in the middle of
+ * anything, so the room is read here, by the rule of system/limits.py, and not by calling Python.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Smaller blocks may come from malloc's free lists at no cost, and the signal stops them in time. */
+#define LARGE ((size_t)32 << 20)
+#define FASTEST_GROWTH 20e9 /* bytes a second */
+#define UNKNOWN INT64_MAX
+#define MAX_GROUPS 8
+
+struct group {
+    long long limit;
+    char usage_file[PATH_MAX], stat_file[PATH_MAX], reclaimable_names[128];
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct group groups[MAX_GROUPS];
+static int group_count, is_plain_malloc;
+static long long reserve, swap_allowance;
+static volatile int checks_room;
+static volatile long long ceiling;
+static double least_room, least_room_time; /* the last reading, less what was granted since */
+static struct {
+    long long requested, room, committed;
+    bool is_over_ceiling;
+} refusal;
+
+/* Reading. `text` is static, under the lock, because a thread's stack may be small. */
+
+static const char *read_file(const char *path)
+{
+    static char text[16384] = "\n";
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = descriptor < 0 ? 0 : read(descriptor, text + 1, sizeof text - 2);
+    if (descriptor >= 0)
+        close(descriptor);
+    text[length > 0 ? length + 1 : 1] = '\0';
+    return text;
+}
+
+/* The number on the line that starts with `name`, or -1. */
+static long long figure(const char *text, const char *name, size_t length)
+{
+    for (const char *line = text; line; line = strchr(line + 1, '\n'))
+        if (strncmp(line + 1, name, length) == 0 && strchr(": ", line[length + 1]))
+            return strtoll(line + length + 2, NULL, 10);
+    return -1;
+}
+
+static long long kibibytes(const char *text, const char *name)
+{
+    return figure(text, name, strlen(name)) * 1024;
+}
+
+static long long group_room(const struct group *group)
+{
+    long long usage = strtoll(read_file(group->usage_file), NULL, 10);
+    if (usage <= 0)
+        return UNKNOWN;
+    const char *stat = read_file(group->stat_file);
+    for (const char *name = group->reclaimable_names; *name; name += strspn(name, " ")) {
+        size_t length = strcspn(name, " ");
+        usage -= Py_MAX(figure(stat, name, length), 0);
+        name += length;
+    }
+    return Py_MAX(group->limit - usage, 0);
+}
+
+static long long read_room(void)
+{
+    const char *meminfo = read_file("/proc/meminfo");
+    long long room = kibibytes(meminfo, "MemAvailable"), swap = kibibytes(meminfo, "SwapFree");
+    if (room < 0)
+        return UNKNOWN;
+    for (int i = 0; i < group_count; i++) {
+        long long in_group = group_room(&groups[i]);
+        room = Py_MIN(room, in_group);
+    }
+    return room + Py_MAX(Py_MIN(swap, swap_allowance), 0);
+}
+
+static long long read_committed(void)
+{
+    const char *status = read_file("/proc/self/status");
+    return kibibytes(status, "VmRSS") - kibibytes(status, "RssFile") + kibibytes(status, "VmSwap");
+}
+
+/* Deciding */
+
+static bool has_room(long long size)
+{
+    struct timespec clock;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    double now = clock.tv_sec + clock.tv_nsec / 1e9;
+    if (size + reserve > least_room - (now - least_room_time) * FASTEST_GROWTH) {
+        least_room = read_room();
+        least_room_time = now;
+    }
+    if (size > least_room - Py_MIN(reserve, least_room / 8))
+        return false;
+    least_room -= size;
+    return true;
+}
+
+static bool fits(size_t size)
+{
+    if (size > PY_SSIZE_T_MAX / 2)
+        return true; /* malloc refuses it unaided */
+    int saved_errno = errno;
+    pthread_mutex_lock(&lock);
+    bool is_over_ceiling = ceiling && read_committed() + (long long)size > ceiling;
+    bool is_refused = is_over_ceiling || (checks_room && !has_room(size));
+    if (is_refused) {
+        refusal.requested = size;
+        refusal.room = least_room;
+        refusal.committed = read_committed();
+        refusal.is_over_ceiling = is_over_ceiling;
+    }
+    pthread_mutex_unlock(&lock);
+    errno = is_refused ? ENOMEM : saved_errno;
+    return !is_refused;
+}
+
+static inline bool allows(size_t size)
+{
+    return size < LARGE || !(checks_room || ceiling) || fits(size);
+}
+
+static inline bool allows_resize(void *block, size_t size, bool is_from_malloc)
+{
+    if (size < LARGE || !(checks_room || ceiling) || (block && !is_from_malloc))
+        return true;
+    size_t old_size = block ? malloc_usable_size(block) : 0;
+    return size <= old_size || fits(size - old_size);
+}
+
+/* CPython's allocator. It is never unwrapped, since another hook may have wrapped ours. */
+
+static PyMemAllocatorEx python_next;
+
+static void *python_malloc(void *context, size_t size)
+{
+    return allows(size) ? python_next.malloc(context, size) : NULL;
+}
+
+static void *python_realloc(void *context, void *block, size_t size)
+{
+    bool is_allowed = allows_resize(block, size, is_plain_malloc);
+    return is_allowed ? python_next.realloc(context, block, size) : NULL;
+}
+
+/* NumPy's handler, declared here so that building needs no NumPy. Its ABI is frozen. */
+
+struct numpy_handler {
+    char name[127];
+    uint8_t version;
+    struct {
+        void *context;
+        void *(*malloc)(void *, size_t);
+        void *(*calloc)(void *, size_t, size_t);
+        void *(*realloc)(void *, void *, size_t);
+        void (*free)(void *, void *, size_t);
+    } allocator;
+};
+
+enum { API_VERSION = 211, SET_HANDLER = 304, GET_HANDLER = 305, DEFAULT_HANDLER = 306 };
+#define NUMPY_1_22 0xf
+
+static struct numpy_handler numpy_next, numpy_ours;
+static PyObject *numpy_capsule;
+
+static void *numpy_malloc(void *context, size_t size)
+{
+    return allows(size) ? numpy_next.allocator.malloc(context, size) : NULL;
+}
+
+static void *numpy_realloc(void *context, void *block, size_t size)
+{
+    bool is_allowed = allows_resize(block, size, is_plain_malloc);
+    return is_allowed ? numpy_next.allocator.realloc(context, block, size) : NULL;
+}
+
+static bool make_numpy_capsule(PyObject *default_handler)
+{
+    struct numpy_handler *next = PyCapsule_GetPointer(default_handler, "mem_handler");
+    if (!next)
+        return false;
+    numpy_ours = numpy_next = *next;
+    strcpy(numpy_ours.name, "nbmem_guard");
+    numpy_ours.allocator.malloc = numpy_malloc;
+    numpy_ours.allocator.realloc = numpy_realloc;
+    numpy_capsule = PyCapsule_New(&numpy_ours, "mem_handler", NULL);
+    return numpy_capsule != NULL;
+}
+
+/* The module */
+
+static PyObject *attach_to_numpy(PyObject *module, PyObject *api_capsule)
+{
+    void **api = PyCapsule_GetPointer(api_capsule, NULL);
+    if (!api)
+        return NULL;
+    if (((unsigned (*)(void))api[API_VERSION])() < NUMPY_1_22)
+        Py_RETURN_FALSE;
+    PyObject *default_handler = *(PyObject **)api[DEFAULT_HANDLER];
+    if (!numpy_capsule && !make_numpy_capsule(default_handler))
+        return NULL;
+    PyObject *current = ((PyObject *(*)(void))api[GET_HANDLER])();
+    if (!current)
+        return NULL;
+    bool is_ours = current == numpy_capsule, is_default = current == default_handler;
+    Py_DECREF(current);
+    if (!is_default) /* a handler of the user's stays */
+        return PyBool_FromLong(is_ours);
+    PyObject *previous = ((PyObject *(*)(PyObject *))api[SET_HANDLER])(numpy_capsule);
+    if (!previous)
+        return NULL;
+    Py_DECREF(previous);
+    Py_RETURN_TRUE;
+}
+
+static bool parse_group(PyObject *item, struct group *group)
+{
+    const char *usage, *stat, *names;
+    if (!PyArg_ParseTuple(item, "Lsss", &group->limit, &usage, &stat, &names))
+        return false;
+    snprintf(group->usage_file, sizeof group->usage_file, "%s", usage);
+    snprintf(group->stat_file, sizeof group->stat_file, "%s", stat);
+    snprintf(group->reclaimable_names, sizeof group->reclaimable_names, "%s", names);
+    return true;
+}
+
+static void disarm_in_child(void)
+{
+    checks_room = ceiling = 0;
+    pthread_mutex_init(&lock, NULL);
+}
+
+static PyObject *configure(PyObject *module, PyObject *arguments)
+{
+    PyObject *list;
+    if (!PyArg_ParseTuple(arguments, "O!LLp", &PyList_Type, &list, &reserve, &swap_allowance,
+                          &is_plain_malloc))
+        return NULL;
+    pthread_mutex_lock(&lock);
+    least_room = group_count = 0;
+    while (group_count < Py_MIN(PyList_GET_SIZE(list), MAX_GROUPS) &&
+           parse_group(PyList_GET_ITEM(list, group_count), &groups[group_count]))
+        group_count++;
+    pthread_mutex_unlock(&lock);
+    if (PyErr_Occurred())
+        return NULL;
+    if (!python_next.malloc) {
+        PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &python_next);
+        PyMemAllocatorEx ours = python_next;
+        ours.malloc = python_malloc;
+        ours.realloc = python_realloc;
+        PyMem_SetAllocator(PYMEM_DOMAIN_RAW, &ours);
+        pthread_atfork(NULL, NULL, disarm_in_child);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *arm(PyObject *module, PyObject *arguments)
+{
+    int new_checks_room;
+    long long new_ceiling;
+    if (!PyArg_ParseTuple(arguments, "pL", &new_checks_room, &new_ceiling))
+        return NULL;
+    checks_room = new_checks_room;
+    ceiling = new_ceiling;
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_refusal(PyObject *module, PyObject *unused)
+{
+    long long requested = refusal.requested;
+    if (!requested)
+        Py_RETURN_NONE;
+    refusal.requested = 0;
+    return Py_BuildValue("LLLi", requested, refusal.room, refusal.committed,
+                         refusal.is_over_ceiling);
+}
+
+static PyMethodDef methods[] = {
+    {"configure", configure, METH_VARARGS, "configure(groups, reserve, swap, is_plain_malloc)"},
+    {"arm", arm, METH_VARARGS, "arm(checks_room, ceiling): 0 is no ceiling on committed bytes."},
+    {"attach_to_numpy", attach_to_numpy, METH_O, "Wrap NumPy's handler, given its _ARRAY_API."},
+    {"take_refusal", take_refusal, METH_NOARGS, "(requested, room, committed, is_over_ceiling)"},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_allocator", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__allocator(void) { return PyModule_Create(&definition); }

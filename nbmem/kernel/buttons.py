@@ -1,0 +1,68 @@
+"""The buttons under flags and cards. Core ipywidgets only, which Colab renders unaided."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets
+from IPython.display import display
+
+import nbmem
+from nbmem import options, render
+from nbmem.kernel.faults import Boundary
+from nbmem.kernel.session import Session
+from nbmem.model.errors import BadInput
+from nbmem.render.blocks import Card, Prose
+
+_MAX_ROWS = 30
+_MAX_BUTTONS = 3
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+_rows: deque[list[Any]] = deque()
+
+
+def show(session: Session, actions: Sequence[str]) -> None:
+    """One button for each action, such as `free model`; its result appears beneath."""
+    result = ipywidgets.HTML(layout={"margin": "0"})
+    buttons = [_button(session, action, result) for action in actions[:_MAX_BUTTONS]]
+    row = ipywidgets.HBox(buttons)
+    box = ipywidgets.VBox([row, result])
+    # With empty text, a saved notebook shows nothing where the buttons were.
+    view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
+    display({_WIDGET: view, "text/plain": ""}, raw=True)
+    _rows.append([*buttons, result, row, box])
+    if len(_rows) > _MAX_ROWS:
+        for widget in _rows.popleft():
+            for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
+                part.close()
+
+
+def on_main_thread(session: Session, action: Callable[[], object]) -> None:
+    """A front end may deliver clicks to a subshell's thread, while the user's code runs."""
+    if threading.current_thread() is threading.main_thread():
+        action()
+    else:
+        session.shell.kernel.io_loop.add_callback(action)  # type: ignore[union-attr]
+
+
+def _button(session: Session, action: str, result: Any) -> Any:
+    args = options.magic_parser().parse_args(options.split(action))
+    label = "Close figures" if args.figures else "Free memory"
+    button = ipywidgets.Button(
+        description=f"Delete {', '.join(args.names)}" if args.names else label,
+        tooltip=f"%nbmem {action}",
+        layout={"width": "auto", "height": "24px", "margin": "0 6px 2px 0"},
+    )
+    free = functools.partial(_free, args.names, args.figures, result)
+    button.on_click(lambda _: on_main_thread(session, free))
+    return button
+
+
+def _free(names: list[str], figures: bool, result: Any) -> None:
+    with Boundary("freeing memory"):
+        try:
+            result.value = render.to_html(nbmem.free(*names, figures=figures))
+        except BadInput as error:
+            result.value = render.to_html(Card([Prose(str(error))], "warning"))

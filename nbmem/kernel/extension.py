@@ -1,0 +1,99 @@
+"""`%load_ext nbmem`, and undoing it."""
+
+import atexit
+import threading
+from typing import Any
+
+from nbmem.kernel import front_end, magics
+from nbmem.kernel.faults import Boundary
+from nbmem.kernel.session import Session, current
+from nbmem.kernel.tracker import Tracker
+from nbmem.model.postmortem import PostMortem
+
+_DISK_SECONDS = 1.5
+
+_is_loaded = False
+_has_greeted = False
+
+
+def load(shell: Any) -> None:
+    global _is_loaded, _has_greeted
+    if _is_loaded:
+        return
+    _is_loaded, session = True, current()
+    shell.register_magics(magics.NbMemMagics)
+    shell.input_transformers_cleanup.append(magics.unwrap_memwatch)
+    for name, completer in magics.COMPLETERS.items():
+        shell.set_hook("complete_command", completer, str_key=name)
+    shell.configurables.append(session.settings)
+    # A kernel that is slow to obey a shutdown request is killed, but that is no death.
+    shell.observe(_say_goodbye, "exit_now")
+    atexit.register(_say_goodbye)
+    if not _has_greeted:
+        _has_greeted = True
+        with Boundary("looking for the previous kernel"):
+            _greet(session)
+    start_tracking(session)
+
+
+def unload() -> None:
+    global _is_loaded
+    session = current()
+    shell: Any = session.shell
+    if not _is_loaded:
+        return
+    _is_loaded = False
+    stop_tracking(session)
+    atexit.unregister(_say_goodbye)
+    shell.unobserve(_say_goodbye, "exit_now")
+    shell.configurables[:] = [
+        item
+        for item in shell.configurables
+        if item is not session.settings and not isinstance(item, magics.NbMemMagics)
+    ]
+    for name in magics.COMPLETERS:
+        shell.strdispatchers["complete_command"].strs.pop(name, None)
+    shell.input_transformers_cleanup.remove(magics.unwrap_memwatch)
+    shell.magics_manager.registry.pop(magics.NbMemMagics.__name__, None)
+    for table in shell.magics_manager.magics.values():
+        for name in ("memwatch", "nbmem"):
+            table.pop(name, None)
+
+
+def start_tracking(session: Session, for_one_cell: bool = False) -> None:
+    if session.tracker is None and session.shell:
+        with Boundary("preparing to look for holders"):
+            from nbmem.kernel.holder_tracker import HolderTracker
+
+            session.holders = session.holders or HolderTracker(session)
+        tracker = Tracker(session, session.shell, for_one_cell)
+        tracker.start()
+        tracker.adopt_running_cell()
+
+
+def stop_tracking(session: Session) -> None:
+    if session.tracker:
+        session.tracker.stop()
+
+
+def _say_goodbye(change: object = None) -> None:
+    current().link.say_goodbye()
+
+
+def _greet(session: Session) -> None:
+    reports: list[PostMortem | None] = []
+
+    def look() -> None:
+        with Boundary("looking for the previous kernel"):
+            reports.append(session.postmortem())
+
+    # On a thread, so that a hung disk does not hang the cell.
+    searcher = threading.Thread(target=look, daemon=True)
+    searcher.start()
+    searcher.join(_DISK_SECONDS)
+    for report in filter(None, reports):
+        # An idle kernel that went down with its machine is not news.
+        if report.cause != "unknown" or report.source is not None:
+            session.show(report)
+    if front_end.is_colab(session.shell):
+        print("nbmem is watching your cells. For a live view, run %nbmem dashboard")

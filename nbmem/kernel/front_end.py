@@ -1,0 +1,62 @@
+"""What each front end tells a kernel about the notebook and its cells."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from nbmem.model.life import Identity
+from nbmem.system.deaths import machine_id
+from nbmem.system.process import read_stat
+
+
+def cell_id(shell: Any, info: Any) -> str | None:
+    """JupyterLab and VS Code send `cellId`, which IPython passes on; Colab has its own field."""
+    found = getattr(info, "cell_id", None)
+    if not found:
+        metadata = getattr(shell, "parent_header", {}).get("metadata") or {}
+        found = (metadata.get("colab") or {}).get("cell_id") or metadata.get("cellId")
+    return str(found) if found else None
+
+
+def is_colab(shell: Any) -> bool:
+    # Kaggle can import google.colab too, so only the running shell's class is proof.
+    return type(shell).__module__.startswith("google.colab")
+
+
+def has_widgets(shell: Any) -> bool:
+    return getattr(shell, "kernel", None) is not None
+
+
+def identity(shell: Any) -> Identity:
+    stat = read_stat(os.getpid())
+    notebook = _notebook(shell)
+    return Identity(
+        os.getpid(),
+        stat.started if stat else None,
+        machine_id(),
+        _kernel_id(),
+        notebook,
+        _inode(notebook),
+        getattr(shell, "starting_dir", None),
+    )
+
+
+def _kernel_id() -> str | None:
+    module = sys.modules.get("ipykernel.kernelapp")
+    if module is None or not module.IPKernelApp.initialized():
+        return None
+    return Path(module.IPKernelApp.instance().connection_file).stem.removeprefix("kernel-")
+
+
+def _notebook(shell: Any) -> str | None:
+    name = shell and (shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME"))
+    # A terminal that was opened from a notebook inherits the variable, but is not that notebook.
+    return str(name) if name and has_widgets(shell) else None
+
+
+def _inode(path: str | None) -> int | None:
+    try:
+        return os.stat(path).st_ino if path else None
+    except OSError:
+        return None

@@ -1,0 +1,36 @@
+"""How much RAM importing modules takes, so that it is not blamed on the user's data."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+
+
+class ImportWatch:
+    """A finder that finds nothing. It leaves tracebacks and warnings as they are.
+
+    It sees an import begin, and importlib's lock for that module dies when the import ends.
+    """
+
+    def __init__(self, read_committed: Callable[[], int], on_import: Callable[[int], None]) -> None:
+        self._read_committed = read_committed
+        self._on_import = on_import
+        self._outermost: weakref.ref[object] | None = None
+        self._before = 0
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def remove(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if self._outermost is None and threading.current_thread() is threading.main_thread():
+            locks = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+            if lock := name in locks and locks[name]():
+                self._outermost = weakref.ref(lock, self._end)
+                self._before = self._read_committed()
+
+    def _end(self, lock: object) -> None:
+        self._outermost = None
+        self._on_import(max(0, self._read_committed() - self._before))

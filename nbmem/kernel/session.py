@@ -1,0 +1,137 @@
+"""nbmem's state in one process. Scripts have one too, without a shell."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nbmem.journal import store
+from nbmem.kernel import front_end
+from nbmem.kernel.link import Link
+from nbmem.kernel.meter import Meter
+from nbmem.kernel.settings import NbMem
+from nbmem.model.gpus import CardReading, combine
+from nbmem.model.readings import ProcessMemory, Ram, Status
+from nbmem.system.limits import Limits
+from nbmem.watchdog import protocol
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbmem.journal.entries import Kind
+    from nbmem.kernel.holder_tracker import HolderTracker
+    from nbmem.kernel.tracker import Tracker
+    from nbmem.model.cells import CellRecord
+    from nbmem.model.explanation import Explanation
+    from nbmem.model.life import Identity
+    from nbmem.model.postmortem import PostMortem
+    from nbmem.model.value import Shown
+
+_PATIENCE = 3.0  # for a command that the user is waiting for
+
+_session: Session | None = None
+
+
+class Session:
+    def __init__(self) -> None:
+        self.settings = NbMem(parent=self.shell)
+        self.limits = Limits()
+        self.link = Link()
+        self.meter = Meter(self.link, self.settings)
+        self.history: deque[CellRecord] = deque()
+        self.last_explanation: Explanation | None = None
+        self.holders: HolderTracker | None = None
+        self.tracker: Tracker | None = None
+        """Set while cells are tracked."""
+
+    @property
+    def shell(self) -> InteractiveShell | None:
+        ipython = sys.modules.get("IPython")
+        shell: InteractiveShell | None = ipython.get_ipython() if ipython else None
+        return shell
+
+    @cached_property
+    def identity(self) -> Identity:
+        return front_end.identity(self.shell)
+
+    @cached_property
+    def journal(self) -> Path:
+        return store.new_path(self.identity)
+
+    def memory(self) -> ProcessMemory:
+        return self.meter.memory()
+
+    def cards(self) -> tuple[CardReading, ...]:
+        """The driver's readings behind the last `status`."""
+        return self.meter.cards()
+
+    def status(self) -> Status:
+        with self.watchdog():
+            answer = self.link.ask(time.monotonic(), _PATIENCE)
+        resident, workers = self.memory().resident, answer.workers if answer else None
+        ram = Ram.under(self.limits.read(resident + (workers or 0)), resident, workers)
+        notes = []
+        if answer is None:
+            notes.append("The watchdog does not answer: workers and the GPU driver are not shown.")
+        if sys.platform != "linux":
+            notes.append("Exact peaks, container limits and the guard need Linux.")
+        gpus = combine(answer.cards if answer else (), self.meter.read_pools())
+        return Status(ram, gpus, tuple(notes))
+
+    @contextlib.contextmanager
+    def watchdog(self) -> Iterator[None]:
+        """Have a watchdog, though tracking is off. A script keeps it, to start it only once."""
+        is_borrowed = not self.link.is_started
+        if is_borrowed:
+            self.link.start(protocol.Hello(self.identity, None))
+            self.link.ask(time.monotonic(), _PATIENCE)
+        try:
+            yield
+        finally:
+            if is_borrowed and self.shell and not self.tracker:
+                self.link.stop()
+
+    def postmortem(self) -> PostMortem | None:
+        from nbmem.inquiry import postmortem
+
+        return postmortem.of_predecessor(self.identity)
+
+    def publish(self, kind: Kind, value: Any) -> None:
+        """Put a value, or a sequence of them, in the journal."""
+        is_sequence = isinstance(value, (tuple, list))
+        self.link.send(protocol.Publish(kind, tuple(value) if is_sequence else value))
+
+    def show(self, value: Shown) -> None:
+        from nbmem.kernel import output
+
+        output.show(self, value)
+
+
+def current() -> Session:
+    global _session
+    if _session is None:
+        _session = Session()
+    return _session
+
+
+def _forget_in_child() -> None:
+    """A forked child must neither speak for its parent nor keep the watchdog's sockets open."""
+    global _session
+    if _session:
+        _session.link.abandon()
+        if _session.tracker:
+            _session.tracker.stop()
+        _session.meter.close()
+        _session = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,43 @@
+"""`%config NbMem`."""
+
+from typing import Any
+
+from traitlets import Bool, Enum, Int, TraitError, Unicode, Union, validate
+from traitlets.config import Configurable
+
+from nbmem.model.errors import BadInput
+from nbmem.model.sizes import parse_size
+
+
+def _size(default: str, meaning: str) -> Any:
+    return Union([Int(min=1), Unicode()], default_value=default, help=meaning).tag(config=True)
+
+
+class NbMem(Configurable):
+    """nbmem's settings. A size is a number of bytes, or text such as "500MB" or "10%"."""
+
+    grew_size = _size("100MiB", "Flag a cell that keeps this much RAM or GPU memory.")
+    grew_share = _size("5%", "Or this much of the limit, if that is less.")
+    spike_size = _size("10%", "Flag a peak this far above both the cell's start and its end.")
+    rerun_size = _size("10MiB", "Flag a cell whose reruns each keep this much.")
+    rerun_count = Int(3, min=1, help="After this many reruns in a row.").tag(config=True)
+    near_limit_size = _size("10%", "Flag a cell that leaves less room than this.")
+    show_flags = Bool(True, help="Show flags under cells. They are recorded either way.").tag(
+        config=True
+    )
+    show_buttons = Bool(True, help="Offer buttons under flags and cards.").tag(config=True)
+    exact_peaks = Bool(
+        True, help="Restart Linux's VmHWM, and so ru_maxrss, for each cell. Else peaks are sampled."
+    ).tag(config=True)
+    guard = Enum(
+        ["on", "warn", "off"], "on", help="Stop a cell just before RAM runs out, or only warn."
+    ).tag(config=True)
+    history_size = Int(10_000, min=1, help="How many cells' records to keep.").tag(config=True)
+
+    @validate("grew_size", "grew_share", "spike_size", "rerun_size", "near_limit_size")
+    def _check_size(self, proposal: Any) -> Any:
+        try:
+            parse_size(str(proposal.value))
+        except BadInput as error:
+            raise TraitError(f"NbMem.{proposal.trait.name}: {error}") from None
+        return proposal.value

@@ -1,0 +1,126 @@
+"""The options of the magics and of the CLI, defined once."""
+
+import argparse
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from nbmem.model.errors import BadInput
+from nbmem.model.sizes import Amount, parse_size
+
+_SUMMARIES = {
+    "status": "RAM, its limit and the GPUs, now (the default)",
+    "history": "what each cell did to memory",
+    "top": "what holds memory, largest first",
+    "why": "every path that keeps an object's memory alive",
+    "free": "release caches and hidden holders, and delete the variables named",
+    "explain": "explain an out-of-memory error or log",
+    "postmortem": "why the previous kernel died",
+    "doctor": "examine the machine",
+    "dashboard": "a live view, for front ends without the sidebar",
+    "report": "write the history and holders as .html, .json or .csv",
+    "guard": "show or switch the protection against running out of RAM",
+    "on": "resume tracking",
+    "off": "pause tracking",
+    "run": "execute a notebook, and check it against a memory budget",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(message)
+
+
+def size(text: str) -> Amount:
+    try:
+        return parse_size(text)
+    except BadInput as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def split(line: str) -> list[str]:
+    """A magic's words. Backslashes stay, for Windows paths, and a comment ends the line."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.escape = True, ""
+    try:
+        return list(lexer)
+    except ValueError as error:
+        raise BadInput(f"{error} in {line!r}") from None
+
+
+def join_units(words: Sequence[str]) -> list[str]:
+    """`--limit 1.5 gb` is one size, though it was typed without quotes."""
+    joined: list[str] = []
+    for word in words:
+        is_unit = re.fullmatch(r"(?i)[kmgt](ib?|b)?|b|%", word)
+        if is_unit and joined and re.fullmatch(r"(--[\w-]+=)?[\d.]+", joined[-1]):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def memwatch_parser() -> Parser:
+    parser = Parser(prog="%%memwatch", add_help=False)
+    parser.add_argument("--lines", action="store_true", help="show growth and peak for each line")
+    parser.add_argument(
+        "--limit", type=size, metavar="SIZE", help="stop the cell once it has added this much RAM"
+    )
+    parser.add_argument("-o", dest="name", metavar="NAME", help="keep the record in a variable")
+    return parser
+
+
+def magic_parser() -> Parser:
+    parser = Parser(prog="%nbmem", add_help=False)
+    command = _commands(parser, required=False, add_help=False)
+    for name in ("status", "history", "top"):
+        command(name)
+    command("why").add_argument("name", metavar="NAME")
+    free = command("free")
+    free.add_argument("names", nargs="*", metavar="NAME")
+    free.add_argument("--figures", action="store_true", help="also close pyplot's figures")
+    free.add_argument("--dry-run", action="store_true", help="only tell what would go")
+    for name in ("explain", "postmortem"):
+        command(name)
+    _add_probe(command("doctor"))
+    command("dashboard")
+    command("report").add_argument("file", metavar="FILE")
+    command("guard").add_argument("mode", nargs="?", choices=["on", "warn", "off"])
+    for name in ("on", "off"):
+        command(name)
+    return parser
+
+
+def magic_commands() -> list[str]:
+    return [name for name in _SUMMARIES if name != "run"]
+
+
+def cli_parser() -> Parser:
+    parser = Parser(prog="nbmem", description="The memory companion for notebooks.")
+    command = _commands(parser, required=True, add_help=True)
+    explain, doctor, postmortem = map(command, ("explain", "doctor", "postmortem"))
+    explain.add_argument("file", nargs="?", default="-", metavar="FILE", help="- is standard input")
+    _add_probe(doctor)
+    postmortem.add_argument(
+        "notebook", nargs="?", metavar="NOTEBOOK", help="without it, the latest of any notebook"
+    )
+    for printer in (explain, doctor, postmortem):
+        printer.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _commands(parser: Parser, required: bool, add_help: bool) -> Callable[[str], Parser]:
+    commands = parser.add_subparsers(dest="command", required=required, metavar="COMMAND")
+    return lambda name: commands.add_parser(
+        name, help=_SUMMARIES[name], description=_SUMMARIES[name], add_help=add_help
+    )
+
+
+def _add_probe(parser: Parser) -> None:
+    parser.add_argument(
+        "--probe", action="store_true", help="briefly take the free GPU memory, to measure it"
+    )

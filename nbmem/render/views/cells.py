@@ -1,0 +1,156 @@
+"""One cell's report, and the history of all."""
+
+from collections.abc import Sequence
+
+from nbmem.model.cells import CellRecord, GpuUse, History
+from nbmem.model.findings import Finding
+from nbmem.model.sizes import MIB, format_change, format_seconds, format_size
+from nbmem.render.blocks import (
+    Block,
+    Card,
+    Chart,
+    Column,
+    Columns,
+    Heading,
+    Meter,
+    Prose,
+    Table,
+    TableCell,
+    Verbatim,
+)
+from nbmem.render.views.findings import flag_line, worst_severity
+
+_MAX_ROWS = 25
+_MAX_COLUMNS = 80
+
+
+def view(value: CellRecord | History) -> Card:
+    return report(value, value.findings) if isinstance(value, CellRecord) else history(value)
+
+
+def report(record: CellRecord, flags: Sequence[Finding]) -> Card:
+    ram = record.ram
+    aside = [
+        f"{format_size(ram.before)} → {format_size(ram.after)}",
+        format_seconds(record.seconds),
+    ]
+    title = f"RAM {_change(ram.growth)}, peak {_peak(ram.peak, ram.before, ram.peak_exact)}"
+    blocks: list[Block] = [Heading(title, " in ".join(aside))]
+    if ram.imports >= 10 * MIB:
+        blocks.append(Prose(f"Imports took {format_size(ram.imports)} of that.", muted=True))
+    if has_workers := (record.tree_peak or 0) > ram.peak + 10 * MIB:
+        blocks.append(Prose(f"With workers: peak {format_size(record.tree_peak)} (sampled)"))
+    gpus = [gpu for gpu in record.gpus if gpu.peak]
+    blocks += [Prose(_gpu_summary(gpu)) for gpu in gpus]
+    if record.timeline:
+        end = format_seconds(record.seconds)
+        points = [(point.seconds, point.ram) for point in record.timeline]
+        name = "RAM with workers, sampled" if has_workers else "RAM, sampled"
+        blocks.append(Chart(name, points, "start", end))
+        if gpus:
+            blocks.append(Chart("GPU, sampled", _gpu_points(record), "start", end, role="overhead"))
+    if flags:
+        blocks += flag_line(flags).blocks
+    return Card(blocks, worst_severity(flags))
+
+
+def _change(size: int | None) -> str:
+    return "unchanged" if size is not None and abs(size) < MIB else format_change(size)
+
+
+def _peak(peak: int | None, before: int | None, is_exact: bool) -> str:
+    rise = None if peak is None or before is None else peak - before
+    notes = [format_change(rise)] * bool(rise and rise >= MIB) + ["sampled"] * (not is_exact)
+    return format_size(peak) + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _gpu_summary(gpu: GpuUse) -> str:
+    peak = _peak(gpu.peak, gpu.before, gpu.peak_exact)
+    return f"GPU {gpu.index} {_change(gpu.growth)}, peak {peak}; {format_size(gpu.after)} now"
+
+
+def _gpu_points(record: CellRecord) -> list[tuple[float, int]]:
+    before = sum(gpu.before or 0 for gpu in record.gpus)
+    after = sum(gpu.after or 0 for gpu in record.gpus)
+    sampled = [(point.seconds, point.gpu) for point in record.timeline if point.gpu is not None]
+    return [(0, before), *sampled, (record.seconds, after)]
+
+
+def history(records: Sequence[CellRecord], max_rows: int = _MAX_ROWS) -> Card:
+    if not records:
+        return Card([Prose("No cell has run since `%load_ext nbmem`.")])
+    count = f"{len(records):,} cell{'s' * (len(records) > 1)}"
+    shown = _most_telling(records, max_rows)
+    blocks: list[Block] = [Heading("Memory by cell", count), *cell_charts(records), _table(shown)]
+    if len(shown) < len(records):
+        note = f"The {len(shown)} cells that moved most; `nbmem.history()` has them all."
+        blocks.append(Prose(note, muted=True))
+    if not all(r.ram.peak_exact and all(g.peak_exact for g in r.gpus if g.peak) for r in shown):
+        blocks.append(Prose("≥ marks a sampled peak.", muted=True))
+    return Card(blocks)
+
+
+def cell_charts(records: Sequence[CellRecord]) -> list[Columns]:
+    """What was in use after each of the latest cells, and its peak: RAM, then GPUs if used."""
+    recent = records[-_MAX_COLUMNS:]
+    ram = [Column(_label(r), r.ram.after, _ram_peak(r), bool(r.findings)) for r in recent]
+    gpu = [
+        Column(_label(r), sum(g.after or 0 for g in r.gpus), _gpu_peak(r), bool(r.findings))
+        for r in recent
+    ]
+    charts = [Columns("RAM after each cell, and its peak", ram)]
+    if any(column.peak for column in gpu):
+        charts.append(Columns("GPU after each cell, and its peak", gpu, "overhead"))
+    return charts
+
+
+def _label(record: CellRecord) -> str:
+    return "" if record.execution_count is None else str(record.execution_count)
+
+
+def _ram_peak(record: CellRecord) -> int:
+    return max(record.ram.peak, record.tree_peak or 0)
+
+
+def _gpu_peak(record: CellRecord) -> int:
+    return sum(gpu.peak or 0 for gpu in record.gpus)
+
+
+def _most_telling(records: Sequence[CellRecord], count: int) -> list[CellRecord]:
+    def movement(position: int) -> tuple[int, int]:
+        record = records[position]
+        ram = _ram_peak(record) - min(record.ram.before, record.ram.after)
+        gpu = sum((g.peak or 0) - min(g.before or 0, g.after or 0) for g in record.gpus)
+        return (ram + gpu) // MIB, position
+
+    return [records[i] for i in sorted(sorted(range(len(records)), key=movement)[-count:])]
+
+
+def _table(records: Sequence[CellRecord]) -> Table:
+    largest = max(max(record.ram.growth for record in records), MIB)
+    indices = sorted({gpu.index for record in records for gpu in record.gpus if gpu.peak})
+    columns = [">Cell", "", ">Time", ">RAM kept", ">Peak", ">With workers"]
+    for index in indices:
+        columns += [f">GPU {index} kept", ">Peak"]
+    return Table([*columns, ""], [_row(record, largest, indices) for record in records])
+
+
+def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> list[TableCell]:
+    ram = record.ram
+    row: list[TableCell] = [
+        _label(record),
+        Verbatim(record.headline, 34),
+        format_seconds(record.seconds),
+        Meter(format_change(ram.growth), ram.growth / largest),
+        "≥ " * (not ram.peak_exact) + format_size(ram.peak),
+        format_size(record.tree_peak) if _ram_peak(record) > ram.peak + 10 * MIB else "",
+    ]
+    for index in indices:
+        gpu = next((gpu for gpu in record.gpus if gpu.index == index and gpu.peak), None)
+        row += (
+            [format_change(gpu.growth), "≥ " * (not gpu.peak_exact) + format_size(gpu.peak)]
+            if gpu
+            else ["", ""]
+        )
+    notes = ["error"] * (record.status == "error") + [finding.code for finding in record.findings]
+    return [*row, ", ".join(list(dict.fromkeys(notes))[:3])]

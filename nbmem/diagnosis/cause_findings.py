@@ -60,7 +60,9 @@ def _live_tensors(failure: GpuFailure) -> Finding:
         evidence.append(f"The request is {format_size(failure.shortfall)} short.")
     if failure.capacity and failure.pooled > failure.capacity:
         evidence.append("That is more than the card has: the driver had spilled into system RAM.")
-    return Finding("live-tensors", "Live tensors fill the GPU", tuple(evidence), (), "error")
+    is_most = (failure.allocated or 0) > failure.whole / 2
+    title = "Live tensors fill the GPU" if is_most else "Live tensors take part of the GPU"
+    return Finding("live-tensors", title, tuple(evidence), (), "error")
 
 
 def _fragmentation(failure: GpuFailure) -> Finding:

@@ -1,5 +1,6 @@
 """Why a GPU allocation failed: one arithmetic for a pasted message and for a live error."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbmem.model.explanation import Cause, Division
@@ -41,7 +42,9 @@ class GpuFailure:
             own = None if pool is None else pool + message.extras.get("outside", 0)
             limit = fact("allowed")
             return cls(fact("requested"), None, None, pool, pool, limit, own, backend="mps")
-        itself = None if "process_used" in message.facts else _presumed_self(message)
+        itself = None
+        if "process_used" not in message.facts:
+            itself = presumed_self(message.processes, fact("reserved", 0))
         return cls(
             fact("requested"),
             fact("capacity"),
@@ -82,8 +85,7 @@ class GpuFailure:
 
     @property
     def context_allowance(self) -> int:
-        """The most that a context with its loaded kernels ordinarily takes."""
-        return 0 if self.backend == "mps" else min(GIB, self.whole // 4)
+        return 0 if self.backend == "mps" else context_allowance(self.whole)
 
     @property
     def shortfall(self) -> int | None:
@@ -99,7 +101,7 @@ class GpuFailure:
         """Clearly more was free than was asked for, and no printed limit explains it."""
         if self.requested is None or self.free is None or _limit_binds(self):
             return False
-        return self.free - self.requested > max(128 * MIB, self.whole // 20)
+        return had_room(self.requested, self.free, self.whole)
 
 
 def rank_causes(failure: GpuFailure) -> tuple[Cause, ...]:
@@ -109,6 +111,9 @@ def rank_causes(failure: GpuFailure) -> tuple[Cause, ...]:
     if failure.allocated is None or not failure.whole:
         return ()
     if failure.had_room and (failure.free or 0) > failure.whole * _LARGE:
+        return ()
+    needed = failure.pooled + (failure.requested or 0)
+    if failure.free is None and failure.allowed is None and needed < failure.whole * _FULL:
         return ()
     holders = _rank_holders(failure)
     if not _limit_binds(failure):
@@ -141,11 +146,21 @@ def divide(failure: GpuFailure) -> Division | None:
     return Division(f"{name}: {format_size(failure.whole)}", tuple(slices))
 
 
-def _presumed_self(message: Message) -> GpuProcess | None:
-    """In a container PyTorch cannot find its own pid, and lists itself among the others."""
-    pool = message.facts.get("reserved", 0) * 0.99  # both figures are rounded
-    fitting = [process for process in message.processes if (process.used or 0) >= pool]
+def presumed_self(processes: Sequence[GpuProcess], pool: int) -> GpuProcess | None:
+    """In a container the driver lists us under another pid: the smallest that holds our pool."""
+    least = pool * 0.99  # printed figures are rounded
+    fitting = [process for process in processes if process.used and process.used >= least]
     return min(fitting, key=lambda process: process.used or 0, default=None)
+
+
+def context_allowance(capacity: int) -> int:
+    """The most that a context with its loaded kernels ordinarily takes."""
+    return min(GIB, capacity // 4)
+
+
+def had_room(requested: int, free: int, capacity: int | None) -> bool:
+    """With a margin, since drivers never give their last megabytes."""
+    return free - requested > max(128 * MIB, (capacity or 0) // 20)
 
 
 def _can_never_fit(failure: GpuFailure) -> bool:

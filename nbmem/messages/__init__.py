@@ -1,13 +1,95 @@
-"""Error and log text to facts, one file for each family of wordings."""
+"""Error and log text to facts, one file for each family of wordings.
 
-from nbmem.messages import pytorch
+A family is a tuple of `READERS`; see `signs` and `wording` for how to write one.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from nbmem.messages import (
+    arrays,
+    cuda,
+    engines,
+    gpu_readings,
+    host_readings,
+    oom_killer,
+    opencl,
+    pytorch,
+    runtimes,
+    settings,
+    supervisors,
+    tensorflow,
+    xla,
+)
 from nbmem.messages.cleaning import clean
-from nbmem.messages.signs import best_informed
+from nbmem.messages.excerpts import excerpt
+from nbmem.messages.signs import Event, Reader, Weight, best_informed
 from nbmem.messages.wording import Text
+from nbmem.model.machine import Machine
 from nbmem.model.message import Message
 
+_READERS: tuple[Reader, ...] = (
+    *pytorch.READERS,
+    *tensorflow.READERS,
+    *xla.READERS,
+    *cuda.READERS,
+    *engines.READERS,
+    *opencl.READERS,
+    *arrays.READERS,
+    *runtimes.READERS,
+    *supervisors.READERS,
+    *oom_killer.READERS,
+    *gpu_readings.READERS,
+    *host_readings.READERS,
+    *settings.READERS,
+)
+_CUES = frozenset(cue for reader in _READERS for cue in reader.cues)
+_HOST_FACTS = ("ram_used", "ram_total", "swap_used", "swap_total", "largest_free_block")
 
-def read(raw: str) -> Message:
-    text = Text(clean(raw))
-    events = [event for sign in pytorch.SIGNS if (event := sign.read(text))]
-    return best_informed(events).message if events else Message()
+
+def read(source: str | Iterable[str]) -> Message:
+    """What a text says, given whole or in chunks. Its kind is `none` if it is not about memory."""
+    chunks = [source] if isinstance(source, str) else source
+    kept, kills_left_out = excerpt(chunks, _CUES, oom_killer.TALLY)
+    text = Text(clean(kept), kills_left_out)
+    events = [event for reader in _READERS if (event := reader.read(text))]
+    if not events:
+        return Message()
+    weight = max(event.weight for event in events)
+    strongest = [event for event in events if event.weight == weight]
+    kind = max(strongest, key=lambda event: event.position).message.kind
+    main = best_informed([event for event in strongest if event.message.kind == kind]).message
+    others = {e.message.kind: e.message for e in events if e.weight == Weight.LIBRARY}
+    return replace(
+        main,
+        facts=_with_related_facts(main, events),
+        machine=_combine([event.message.machine for event in events]),
+        others=tuple(message for message in others.values() if message.kind != kind),
+    )
+
+
+def _with_related_facts(main: Message, events: Sequence[Event]) -> dict[str, int]:
+    """One failure is often told in several lines, and comes with readings of the machine."""
+    facts = dict(main.facts)
+    for other in (event.message for event in events):
+        agrees = all(
+            abs(facts[name] - size) <= size / 50
+            for name, size in other.facts.items()
+            if name in facts
+        )
+        if other.origin == main.origin and other.kind in (main.kind, "snapshot") and agrees:
+            facts = other.facts | facts
+        elif other.kind == "snapshot":
+            facts = {name: other.facts[name] for name in _HOST_FACTS if name in other.facts} | facts
+    return facts
+
+
+def _combine(machines: Sequence[Machine]) -> Machine:
+    known = {
+        field.name: value
+        for machine in machines
+        for field in dataclasses.fields(Machine)
+        if (value := getattr(machine, field.name))
+    }
+    return Machine(**known)

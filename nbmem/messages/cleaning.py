@@ -17,7 +17,7 @@ _COLOUR = re.compile(
 _BACKSLASHED = re.compile(r"\\{1,4}(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt])|([^\w\s\\]|_))")
 _MARKUP = re.compile(
     r"\*+|`+|</?(?:b|i|em|strong|code|pre|span|font)\b[^<>\n]{0,200}>"
-    r"|[\u00ad\u200b-\u200f\u2060\ufeff\u2500-\u257f]"
+    r"|[\u00ad\u200b-\u200f\u2060\ufeff\u2500-\u257f]|Â(?=\xa0)"
     r'|","stream":"std(?:out|err)"[^\n{}]{0,80}\}'  # the end of a line of Docker's JSON log
     r"|(?<=  )[\w-]{1,60}\.py:\d{1,6}(?= *$)",  # the right-hand column of Rich's log
     re.MULTILINE,
@@ -30,11 +30,12 @@ _PLAIN = str.maketrans(
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d| UTC| [AP]M)?"
 _LEVEL = r"(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b"
 _LOGGER = r"[a-z_][a-z\d_./-]{0,60}"
+_DATE = r"(?:\d{1,4}[-/]\d\d(?:[-/]\d{2,4})?[T ]|[IWEF]\d{4} )"
 _PREFIX_PARTS = (
     r"[>#|]+|//|E(?= )|[+-](?= \D)",  # quotes, comments, pytest, lists
     r'\{"log":"|",?(?=$)|"',
     rf"[A-Z][a-z][a-z] \d\d? {_CLOCK} \S{{1,64}} \S{{1,64}}:(?= )",  # syslog
-    rf"(?:\d{{1,4}}[-/]\d\d(?:[-/]\d{{2,4}})?[T ]|[IWEF]\d{{4}} )?{_CLOCK}:?(?: std(?:out|err) [FP])?",
+    rf"{_DATE}?{_CLOCK}:?(?: std(?:out|err) [FP])?",
     rf"(?:{_LOGGER} [-|] )?{_LEVEL}(?::{_LOGGER}:| {_LOGGER}(?::| -)(?= )|:)?",
     r"\[(?![\d ]+\] \d+ \d|[\d ]+,[\d, ]+\])[^\[\]\n]{1,80}\](?::|<std(?:out|err)>:|(?= |$))",
     r"\([^()\n]{0,60}pid=\d+[^()\n]{0,40}\)",  # Ray, vLLM

@@ -4,53 +4,42 @@ import enum
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Protocol
 
 from nbmem.messages.wording import Found, Text, Wording
 from nbmem.model.explanation import Kind
 from nbmem.model.message import Array, Message, Topic
 
-FACTS: Final = frozenset(
+_FACTS = frozenset(
     {"requested", "capacity", "free", "allocated", "reserved", "allowed", "process_used"}
-    | {"device", "pid", "victims", "total_vm", "anon_rss"}
-    | {"ram_used", "ram_total", "swap_used", "swap_total", "largest_free_block"}
+    | {"device", "pid", "victims", "ram_used", "ram_total"}
 )
-
 _REACH = 3000  # characters within which a message's details and its traceback are looked for
-_LAST_FEW = 40
+_LAST_FEW = 20
 
-# What comes before a match on its line, if the words are only mentioned there: source code, the
-# message of an error that is never about memory, or advice.
-_MENTION = re.compile(
-    r"^(?:-*> ?|❱ )?(?:\d+ )?(?:except|raise|assert|if|elif|import|class|def|return)\b"
-    r"|\b(?:Key|Name|Attribute|Type|Index|Syntax|FileNotFound|ModuleNotFound|Permission)Error: "
-    r"|\b(?:print|raises|assert\w*|warn|info|search|match|startswith)\(|\b(?:grep|echo) "
-    r"|(?i:\b(?:avoid|avoids|prevent|prevents|if you|in case of|tip:|hint:)[^.:\n]{0,60}$)"
-    r"|\w ?(?:==?|\bin) ?[rf]?[\"'(\[]+$"
+# What stands before a match on its line when the words are only mentioned there: source code, or
+# the message of an error that is never about memory.
+_CODE = re.compile(
+    r"^(?:-*> ?|\u2771 )?(?:\d+ )?(?:except|raise|assert|if|elif|import|class|def|return)\b"
+    r"|\b(?:Key|Name|Attribute|Type|Index|Syntax|FileNotFound|ModuleNotFound|Permission)Error\b"
+)
+# Weaker signs of that, heeded only where the match has no figures.
+_TALK = re.compile(
+    r"\b(?:print|raises|assert\w{0,20}|warn|info|search|match|startswith)\(|\b(?:grep|echo) "
+    r"|(?i:\b(?:avoids?|prevents?|if you|in case of|tip:|hint:|no)\b[^.:]{0,60}$)"
+    r"| = [rf]?[\"'(\[]{0,3}$|\bin [\"'(\[]{1,3}$"
 )
 
 
 class Weight(enum.IntEnum):
-    """Which sign speaks for a text that has several."""
+    """Which sign speaks for a text that has several: each is often quoted inside the next."""
 
-    ASIDE = 0  # no failure: a warning, or a reading
-    HINT = 1  # a death that may have other reasons
-    GENERAL = 2  # words that libraries quote inside their own messages
-    SPECIFIC = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Scene:
-    """One match of a sign, with the text around it."""
-
-    found: Found
-    before: Text
-    after: Text
-    """From the match up to the sign's next one."""
-
-    def mentions(self, *words: str) -> bool:
-        around = (self.before.words + self.after.words).lower()
-        return any(word in around for word in words)
+    REMARK = 0
+    READING = 1
+    HINT = 2  # a death that may have other reasons
+    LANGUAGE = 3  # MemoryError, std::bad_alloc
+    DRIVER = 4
+    LIBRARY = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +49,41 @@ class Event:
     position: int
 
 
-Refine = Callable[[Message, Scene], Message | None]
+class Reader(Protocol):
+    @property
+    def cues(self) -> Sequence[bytes]:
+        """Letters, one run of which marks each stretch of a long log that this reader needs."""
+
+    def read(self, text: Text) -> Event | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """A reader of what is laid out in rows, and so is read as a whole."""
+
+    parse: Callable[[Text], Message | None]
+    cues: Sequence[bytes]
+    weight: Weight = Weight.READING
+
+    def read(self, text: Text) -> Event | None:
+        message = self.parse(text)
+        return Event(message, self.weight, len(text.words)) if message else None
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """One match of a sign, with the text around it."""
+
+    words: dict[str, str]
+    """The fields as they were printed."""
+    before: Text
+    after: Text
+    """From the match up to the sign's next one."""
+
+    def mentions(self, *phrases: str) -> bool:
+        """`phrases` are letters only, in lower case."""
+        around = self.before.letters + self.after.letters
+        return any(phrase.encode() in around for phrase in phrases)
 
 
 class Sign:
@@ -76,58 +99,61 @@ class Sign:
         wording: str,
         *details: str,
         topic: Topic = "allocation",
-        weight: Weight = Weight.SPECIFIC,
+        weight: Weight = Weight.LIBRARY,
         backend: str | None = None,
-        refine: Refine | None = None,
+        refine: Callable[[Message, Scene], Message | None] | None = None,
     ) -> None:
-        self.wording = Wording(wording)
+        self._wording = Wording(wording)
         self._details = [Wording(detail) for detail in details]
         self._kind, self._origin, self._topic, self._backend = kind, origin, topic, backend
-        self._weight = Weight.ASIDE if kind in ("none", "snapshot") else weight
+        self._weight = {"none": Weight.REMARK, "snapshot": Weight.READING}.get(kind, weight)
         self._refine = refine
+        self.cues = [self._wording.cue]
 
     def read(self, text: Text) -> Event | None:
         """The last time that it happened, unless that message was cut short."""
-        matches = [found for found in self.wording.find(text) if not _is_mention(text, found)]
-        matches = matches[-_LAST_FEW:]
-        ends = [found.start for found in matches[1:]] + [len(text.words)]
-        events = []
-        for found, end in zip(matches, ends, strict=False):
-            before = text.between(found.start - _REACH, found.start)
+        events: list[Event] = []
+        end, tries = len(text.words), 0
+        for found in reversed(list(self._wording.find(text))):
+            if _is_mention(text, found):
+                continue
             after = text.between(found.start, min(end, found.end + _REACH))
-            if message := self._message(Scene(found, before, after)):
+            if message := self._message(
+                found, text.between(found.start - _REACH, found.start), after
+            ):
                 events.append(Event(message, self._weight, found.start))
+            end, tries = found.start, tries + 1
+            if len(events) == _LAST_FEW or tries == 20 * _LAST_FEW:
+                break
         return best_informed(events) if events else None
 
-    def _message(self, scene: Scene) -> Message | None:
-        figures: dict[str, int] = {}
-        words: dict[str, str] = {}
-        for found in [scene.found, *(detail.first(scene.after) for detail in self._details)]:
-            if found:
+    def _message(self, mark: Found, before: Text, after: Text) -> Message | None:
+        figures, words = mark.figures, mark.words
+        for detail in self._details:
+            if found := detail.first(after):
                 figures, words = found.figures | figures, found.words | words
         message = Message(
             self._kind,
             self._origin,
-            {name: size for name, size in figures.items() if name in FACTS},
+            {name: size for name, size in figures.items() if name in _FACTS},
             self._topic,
-            {name: size for name, size in figures.items() if name not in FACTS},
+            {name: size for name, size in figures.items() if name not in _FACTS},
             self._backend,
-            read_array(words),
+            _array(words),
         )
-        return self._refine(message, scene) if self._refine else message
+        return self._refine(message, Scene(words, before, after)) if self._refine else message
 
 
 def best_informed(events: Sequence[Event]) -> Event:
     """The last of those with figures: wrappers repeat an error, and often cut it short."""
 
-    def information(event: Event) -> int:
-        facts = event.message.facts
-        return 4 if "victims" in facts and "pid" in facts else min(len(facts), 3)
+    def information(message: Message) -> int:
+        return 4 if message.machine.kills else min(len(message.facts), 3)
 
-    return max(events, key=lambda event: (information(event), event.position))
+    return max(events, key=lambda event: (information(event.message), event.position))
 
 
-def read_array(words: dict[str, str]) -> Array | None:
+def _array(words: dict[str, str]) -> Array | None:
     if "shape" not in words or "dtype" not in words:
         return None
     lengths = re.findall(r"\d{1,19}", words["shape"].replace("\n", ""))
@@ -136,6 +162,12 @@ def read_array(words: dict[str, str]) -> Array | None:
 
 def _is_mention(text: Text, found: Found) -> bool:
     lead = text.words[max(0, found.start - 200) : found.start].rpartition("\n")[2]
-    # A wording that begins with "Error:" starts inside the exception's name.
-    head = re.match(r"(?:Error: )?", text.words[found.start : found.start + 7])
-    return bool(_MENTION.search(lead + (head[0] if head else "")))
+    # A wording that begins with "Error" starts inside the exception's name.
+    if _CODE.search(lead + "Error" * text.words.startswith("Error", found.start)):
+        return True
+    if found.figures:
+        return False
+    is_quoted_in_a_sentence = re.match(
+        r"['\"] (?:is|in|not|was) ", text.words[found.end : found.end + 6]
+    )
+    return bool(is_quoted_in_a_sentence or _TALK.search(lead))

@@ -7,14 +7,17 @@ break anywhere. Besides that:
     {name:n}        a whole number
     {name:bytes}    a size whose unit may be left out
     {name:word}     a name or a path
+    {name:text}     a few characters of anything
     {name:shape}    numbers between brackets
-    <a|b|>          alternatives
+    <a|b|>          alternatives, which do not nest
     ...             up to 300 characters of anything
     ^ and $         the start and the end of a line
+    ~ and !         the start and the end of a clause: not in the middle of a sentence
 """
 
 import functools
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -32,20 +35,33 @@ _FIELDS = {
     "wrapped n": r"\d(?:\n?,?\n?\d){0,24}",
     "bytes": rf"{_NUMBER}\s?{_UNIT}|{_WHOLE}",
     "word": r"[\w./+-]{1,200}",
-    "shape": r"[\d,\sL]{0,200}",
+    "text": r"(?s:.{1,40}?)",
+    "shape": r"[\d,\sL]{0,200}(?=[)\]])",
 }
-_SYNTAX = {"<": "(?:", "|": "|", ">": ")", "...": r"(?s:.{0,300}?)", "^": "^", "$": "$"}
-_TOKEN = r"\{\w+(?::\w+)?\}|\.\.\.|[<|>^$]|\w+|(?:(?!\.\.\.)[^\w{<|>^$])+"
+_FIGURES = ("size", "n", "bytes")
+_SYNTAX = {
+    "<": "(?:",
+    "|": "|",
+    ">": ")",
+    "...": r"(?s:.{0,300}?)",
+    "^": "^",
+    "$": "$",
+    "~": r"(?<![a-z,] )(?<![\w/])",
+    "!": r"(?=[:(!]|\. | \(| Traceback|\W{0,3}$)",
+}
+_TOKEN = r"\{\w+(?::\w+)?\}|\.\.\.|[<|>^$~!]|\w+|(?:(?!\.\.\.)[^\w{<|>^$~!])+"
 
 
 class Text:
     """Cleaned text."""
 
-    def __init__(self, words: str) -> None:
+    def __init__(self, words: str, kills_left_out: int = 0) -> None:
         self.words = words
+        self.kills_left_out = kills_left_out
+        """How many OOM kills stood in the parts of a long log that were not kept."""
         self.letters = letters(words)
 
-    def between(self, start: int, end: int) -> "Text":
+    def between(self, start: int, end: int | None) -> "Text":
         return Text(self.words[max(0, start) : end])
 
 
@@ -63,7 +79,8 @@ class Wording:
         self._kinds = {
             name: kind or "size" for name, kind in re.findall(r"\{(\w+):?(\w*)\}", template)
         }
-        self.cue = max(map(letters, re.split(r"<.*?>|\{.*?\}|\.\.\.", template)), key=len)
+        fixed = re.split(r"<.*?>|\{.*?\}|\.\.\.", re.sub(r"\{\w+:n\}", "", template))
+        self.cue = max(map(letters, fixed), key=len)
         """Letters that every match contains."""
 
     def find(self, text: Text) -> Iterator[Found]:
@@ -72,6 +89,9 @@ class Wording:
 
     def first(self, text: Text) -> Found | None:
         return next(self.find(text), None)
+
+    def last(self, text: Text) -> Found | None:
+        return next(iter(deque(self.find(text), maxlen=1)), None)
 
     @functools.cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -85,10 +105,7 @@ class Wording:
             if printed is None:
                 continue
             words[name] = printed
-            if (
-                self._kinds[name] not in ("word", "shape")
-                and (size := to_bytes(printed)) is not None
-            ):
+            if self._kinds[name] in _FIGURES and (size := to_bytes(printed)) is not None:
                 figures[name] = size
         return Found(match.start(), match.end(), figures, words)
 
@@ -124,4 +141,4 @@ def _translate(before: str, token: str, after: str, after_that: str) -> str:
     if re.match(r"\w", token):
         return r"\n?".join(token)
     # "out of memory" must not match `OutOfMemoryError`.
-    return r"\W{1,6}" if token == " " and before.isalpha() and after.isalpha() else r"\W{0,6}?"
+    return r"\W{1,6}" if token == " " and before.isalpha() and after.isalpha() else r"\W{0,6}"

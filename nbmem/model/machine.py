@@ -1,10 +1,10 @@
 """What is known of a machine, read live or from pasted output. Any part may be missing."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbmem.model.gpus import CardReading
-from nbmem.model.readings import Headroom
 from nbmem.model.value import Value
 
 # What the OS itself holds and cannot give back, by the names of `/proc/meminfo`.
@@ -31,17 +31,12 @@ class HostMemory(Value):
     slab_unreclaimable: int | None = None
     swap_total: int | None = None
     swap_used: int | None = None
-    commit_room: int | None = None
-    """What may still be promised to processes. It binds only under strict overcommit."""
 
     @classmethod
     def from_meminfo(cls, info: Mapping[str, int]) -> "HostMemory":
         def total_of(*names: str) -> int:
             # Old kernels count every mapping of a device in VmallocUsed.
             return sum(size for name in names if (size := info.get(name, 0)) < info["MemTotal"])
-
-        def difference(whole: str, part: str) -> int | None:
-            return max(0, info[whole] - info[part]) if whole in info and part in info else None
 
         cache = total_of("Buffers", "Cached", "SwapCached") - total_of("Shmem")
         cache += total_of("KReclaimable") or total_of("SReclaimable")
@@ -57,8 +52,7 @@ class HostMemory(Value):
             info.get("Hugetlb", huge_pages),
             info.get("SUnreclaim"),
             info.get("SwapTotal"),
-            difference("SwapTotal", "SwapFree"),
-            difference("CommitLimit", "Committed_AS"),
+            max(0, info.get("SwapTotal", 0) - info["SwapFree"]) if "SwapFree" in info else None,
         )
 
     @property
@@ -85,7 +79,6 @@ class Process:
     virtual: int | None = None
     anonymous: int | None = None
     swapped: int | None = None
-    uses_gpu: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +91,8 @@ class Kills:
     cgroup_limit: int | None = None
     in_cgroup: bool = False
     swap_free: int | None = None
+    seconds_ago: float | None = None
+    """Of the last one; known only live."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +115,10 @@ class Unified:
     """The GPU's load in percent, for each sample."""
 
 
+def is_unified_name(name: str | None) -> bool:
+    return bool(re.search(r"\b(GB10|Tegra|Orin|Xavier|Thor|Jetson)\b", name or ""))
+
+
 @dataclass(frozen=True, slots=True)
 class Refusal:
     """An allocation that failed, and the memory that was free at the time."""
@@ -127,15 +126,16 @@ class Refusal:
     requested: int | None
     free: int | None = None
     capacity: int | None = None
+    may_have_fraction: bool = False
+    """PyTorch's limit for one process is in some of its messages, and not in others."""
 
 
 @dataclass(frozen=True, slots=True)
 class Probe(Value):
     """What a separate process could really allocate on one GPU."""
 
-    ordinal: int
-    """As CUDA numbers it."""
-    uuid: str | None = None
+    index: int
+    """As `nvidia-smi` numbers it."""
     context: int | None = None
     free: int | None = None
     """With the context paid for."""
@@ -176,29 +176,41 @@ class AllocatorSetting:
 
 
 @dataclass(frozen=True, slots=True)
+class OnCpu:
+    """A model or tensor of the notebook that lies in RAM."""
+
+    name: str
+    size: int
+    can_move: bool
+    """It has PyTorch's `.to()`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Machine:
     memory: HostMemory | None = None
-    headroom: Headroom | None = None
     processes: tuple[Process, ...] = ()
     """Those whose size is in question: the kernel, or the rows of a pasted `top`."""
     slabs: tuple[Slab, ...] = ()
     kills: Kills | None = None
     cards: tuple[CardReading, ...] = ()
-    exclusive_cards: tuple[int, ...] = ()
-    """The indices of the cards whose compute mode admits one process at a time."""
+    is_exclusive: Mapping[int, bool] = field(default_factory=dict)
+    """By card index, where known: its compute mode admits one process at a time."""
     unified: Unified | None = None
     refusal: Refusal | None = None
     settings: tuple[AllocatorSetting, ...] = ()
+    address_limit: int | None = None
+    strict_overcommit: bool = False
 
     # The rest is known only live.
+    is_live: bool = False
     own_pids: frozenset[int] = frozenset()
+    own_pools: Mapping[int, int] = field(default_factory=dict)
+    """By card index, what the kernel's frameworks have reserved."""
     probes: tuple[Probe, ...] = ()
     shm: SharedMemory | None = None
     paging: Paging | None = None
     cgroup_kills: int | None = None
-    address_limit: int | None = None
-    strict_overcommit: bool = False
     other_caches: tuple[tuple[str, int], ...] = ()
     """Memory outside meminfo's counters whose owner is known, such as ZFS's cache or zram."""
-    on_cpu: tuple[tuple[str, int], ...] = ()
-    """The notebook's models and tensors that lie in RAM, with their sizes."""
+    on_cpu: tuple[OnCpu, ...] = ()
+    """Largest first; empty if the notebook has a model on the GPU."""

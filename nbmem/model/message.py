@@ -25,7 +25,6 @@ Topic = Literal[
     "evicted",
     "worker-budget",
     "node-threshold",
-    "bad-setting",
     "only-a-warning",
     "silent-death",
 ]

@@ -1,11 +1,23 @@
 """What keeps memory alive."""
 
+import typing
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from nbmem.model.value import Shown, Value
+from nbmem.model.explanation import Division
+from nbmem.model.value import Shown, Value, Values
 
 HolderKind = Literal["variable", "output", "traceback", "figure", "module", "other"]
+HOLDER_KINDS: tuple[HolderKind, ...] = typing.get_args(HolderKind)
+
+Family = Literal["object", "container", "array", "tensor", "table", "model", "optimizer"]
+
+
+@dataclass(frozen=True, slots=True)
+class OnGpu(Value):
+    index: int
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +37,36 @@ class Holder(Value, Shown):
     execution_count: int | None = None
     """The cell that made it."""
     estimated: bool = False
+    gpus: tuple[OnGpu, ...] = ()
+    shared: int = 0
+    """What it also keeps alive, but which is counted under another holder."""
+    shared_with: str | None = None
+    not_resident: int = 0
+    """Mapped files, and pages that were never written."""
+
+    @property
+    def label(self) -> str:
+        return as_label(self.name)
+
+
+class Holders(Values[Holder]):
+    """Largest first."""
+
+    title: str
+    reconciliation: tuple[Division, ...]
+    """The process's RAM, and its memory on each GPU, divided without remainder."""
+    notes: tuple[str, ...]
+
+    def __new__(
+        cls,
+        holders: Iterable[Holder] = (),
+        title: str = "",
+        reconciliation: Iterable[Division] = (),
+        notes: Iterable[str] = (),
+    ) -> "Holders":
+        self = super().__new__(cls, holders)
+        self.title, self.reconciliation, self.notes = title, tuple(reconciliation), tuple(notes)
+        return self
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +76,16 @@ class Growth:
     holder: Holder
     ram: int
     gpu: int
+
+
+def as_label(name: str) -> str:
+    """A holder's name in prose. Most are code; a local's is a phrase that has code in it."""
+    return name if "`" in name else f"`{name}`"
+
+
+def in_words(labels: Iterable[str], most: int = 3) -> str:
+    """`a`, `a and b`, `a, b, c and 4 more`."""
+    labels = list(labels)
+    if len(labels) > most + 1:
+        labels[most:] = [f"{len(labels) - most} more"]
+    return " and ".join(filter(None, [", ".join(labels[:-1]), *labels[-1:]]))

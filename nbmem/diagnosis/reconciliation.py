@@ -1,0 +1,105 @@
+"""Accounts that add up to what the process has, and what they say about getting memory back."""
+
+from dataclasses import dataclass
+
+from nbmem.model.explanation import Division
+from nbmem.model.findings import Role, Slice
+from nbmem.model.gpus import Gpu
+from nbmem.model.sizes import MIB, format_size
+
+_WORTH_A_NOTE = 100 * MIB
+
+
+@dataclass(frozen=True)
+class RamFacts:
+    resident: int
+    variables: int
+    hidden: int
+    libraries: int
+    """Mapped code, and what starting up and importing took."""
+    in_arenas: int
+    """The gaps between Python's small objects."""
+    in_caches: int
+    """The most that malloc and Arrow's pool may have kept."""
+    is_just_released: bool
+    """Nothing has grown since garbage was collected and the caches were released."""
+    is_cut_short: bool
+
+
+def divide_ram(facts: RamFacts) -> Division:
+    caches = facts.in_arenas + (0 if facts.is_just_released else facts.in_caches)
+    slices = _shared_out(
+        facts.resident,
+        ("variables", facts.variables, "own"),
+        ("hidden holders", facts.hidden, "hidden"),
+        ("interpreter and libraries", facts.libraries, "overhead"),
+        ("allocator caches", caches, "cache"),
+    )
+    return Division(f"RAM: {format_size(facts.resident)}", slices)
+
+
+def divide_gpu(gpu: Gpu, variables: int, hidden: int) -> Division | None:
+    """Where the driver does not tell this process's total, only the frameworks' pools add up."""
+    pooled = max(gpu.reserved or 0, gpu.allocated or 0)
+    total = max(gpu.process or 0, pooled)
+    if not total:
+        return None
+    is_pooled = gpu.allocated is not None
+    slices = _shared_out(
+        total,
+        ("allocator caches", pooled - (gpu.allocated or 0), "cache"),
+        ("context and other libraries", total - pooled if is_pooled else 0, "overhead"),
+        ("variables", variables, "own"),
+        ("hidden holders", hidden, "hidden"),
+    )
+    scope = "" if gpu.process else " in pools; the driver does not tell the context's size"
+    title = f"GPU {gpu.index}: {format_size(total)}{scope}"
+    return Division(title, (*slices[2:4], *slices[:2], slices[4]))
+
+
+def ram_notes(facts: RamFacts) -> list[str]:
+    *_, caches, unexplained = (part.size for part in divide_ram(facts).slices)
+    least, notes = max(_WORTH_A_NOTE, facts.resident // 10), []
+    if (gaps := min(caches, facts.in_arenas)) >= least:
+        notes.append(
+            f"{format_size(gaps)} is free, but lies between small objects that are still in use. "
+            "Python reuses it for other small objects; only a restart returns it to the system."
+        )
+    if unexplained >= least and facts.is_cut_short:
+        notes.append("Time ran out before every object was seen: sizes marked ~ may be too low.")
+    elif unexplained >= least and facts.is_just_released:
+        notes.append(
+            f"No Python object that nbmem can measure holds {format_size(unexplained)}, and no "
+            "cache gives it back. Unless deleting a native library's objects releases it, only a "
+            "restart will."
+        )
+    elif (rest := caches - gaps + unexplained) >= least and not facts.is_just_released:
+        notes.append(
+            f"No holder has {format_size(rest)}: it is in allocators' caches, uncollected cycles "
+            "or native code. `%nbmem free` returns the first two."
+        )
+    return notes
+
+
+def gpu_notes(gpu: Gpu, frameworks: set[str]) -> list[str]:
+    cached = (gpu.reserved or 0) - (gpu.allocated or 0)
+    outside = (gpu.process or 0) - max(gpu.reserved or 0, gpu.allocated or 0)
+    settings = {
+        "JAX": "XLA_PYTHON_CLIENT_PREALLOCATE=false",
+        "TensorFlow": "TF_FORCE_GPU_ALLOW_GROWTH=true",
+    }
+    return [
+        f"{name} keeps its pool on GPU {gpu.index} until a restart. That is preallocation, not a "
+        f"leak: with `{setting}` set before it starts, it takes only what it needs."
+        for name, setting in settings.items()
+        if name in frameworks and max(cached, outside) > (gpu.capacity or 0) / 4
+    ]
+
+
+def _shared_out(total: int, *claims: tuple[str, int, Role]) -> tuple[Slice, ...]:
+    """Each claim is met in turn, the surest first, as far as the total goes."""
+    slices = []
+    for label, size, role in claims:
+        slices.append(Slice(label, max(0, min(size, total)), role))
+        total -= slices[-1].size
+    return (*slices, Slice("unexplained", total, "unknown"))

@@ -1,0 +1,52 @@
+"""A name was deleted, and its memory stayed."""
+
+import re
+from collections.abc import Sequence
+
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.holders import Holder, as_label, in_words
+from nbmem.model.sizes import format_size
+
+_LISTED = 6
+
+
+def still_held(names: Sequence[str], size: int, holders: Sequence[Holder]) -> Finding:
+    """The title is one line. Without holders, no reference to the memory was found."""
+    deleted = in_words(map(as_label, names))
+    if not holders:
+        return Finding(
+            "still-held",
+            f"deleted {deleted}, but {format_size(size)} has not come back",
+            (
+                "No reference to it was found. It may be in a cycle that awaits the collector, "
+                "or in an allocator's free lists.",
+            ),
+            (Remedy("Collect garbage and release the allocators' caches.", action="free"),),
+        )
+    verb = "holds" if len(holders) == 1 else "hold"
+    who = in_words((holder.label for holder in holders), most=2)
+    evidence = tuple(
+        f"{holder.label} ({holder.description}) keeps {format_size(holder.ram + holder.gpu)}."
+        for holder in holders[:_LISTED]
+    )
+    title = f"deleted {deleted}, but {who} still {verb} {format_size(size)}"
+    return Finding("still-held", title, evidence, tuple(_remedies(holders, size)))
+
+
+def _remedies(holders: Sequence[Holder], size: int) -> list[Remedy]:
+    kinds = {holder.kind for holder in holders}
+    variables = [holder for holder in holders if holder.kind == "variable"]
+    remedies = []
+    if kinds & {"output", "traceback"}:
+        returns = size if kinds <= {"output", "traceback"} else None
+        remedies.append(Remedy("Release what IPython keeps.", None, returns, None, "free"))
+    if "figure" in kinds:
+        remedies.append(Remedy("Close pyplot's figures.", action="free --figures"))
+    for holder in variables[:_LISTED]:
+        if holder.description.endswith("a view"):
+            text = f"{holder.label} is a view of it. A copy keeps only its own part."
+            remedies.append(Remedy(text, f"{holder.name} = {holder.name}.copy()"))
+    if roots := dict.fromkeys(re.split(r"[.\[]", holder.name)[0] for holder in variables):
+        text = f"Delete {in_words(map(as_label, roots))} too, if you are done with all of it."
+        remedies.append(Remedy(text, f"%nbmem free {' '.join(roots)}"))
+    return remedies

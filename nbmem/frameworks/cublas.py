@@ -1,0 +1,27 @@
+"""cuBLAS's workspaces in PyTorch. A small one, carved from a large cached block, pins all of it."""
+
+import gc
+import sys
+from typing import Any
+
+from nbmem.frameworks import Release
+
+
+def workspace_releases() -> list[Release]:
+    """Empty where a captured CUDA graph may point into them. They are made again when needed."""
+    torch: Any = sys.modules.get("torch")
+    cuda = sys.modules.get("torch.cuda")
+    if not hasattr(cuda, "is_initialized") or not torch.cuda.is_initialized():
+        return []
+    clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
+    return [("cuBLAS workspaces", clear)] if clear and not _may_have_graphs(torch) else []
+
+
+def _may_have_graphs(torch: Any) -> bool:
+    segments = torch.cuda.memory_snapshot()
+    if any(tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0) for segment in segments):
+        return True
+    # A graph that allocated nothing while it was captured has no pool.
+    graph = torch.cuda.CUDAGraph
+    referrers = gc.get_referrers(graph, *graph.__subclasses__())
+    return any(issubclass(type(referrer), graph) for referrer in referrers)

@@ -1,0 +1,40 @@
+"""An object's type, shape and dtype, in a few words."""
+
+import itertools
+from typing import Any
+
+from nbmem.heap import libraries
+from nbmem.heap.layouts import CONTAINERS, Layouts
+from nbmem.heap.static import class_name, is_a
+
+
+def describe(value: object, layouts: Layouts) -> str:
+    """`ndarray (1000, 3) float64`, `list of 4 Tensor`, `Trainer`."""
+    name, reader = class_name(type(value)), layouts.of(value).reader
+    if reader and reader.describe:
+        return f"{name} {libraries.attempt(reader.describe, value) or ''}".strip()
+    if is_a(value, type):
+        return f"class {class_name(value)}"
+    length = length_of(value)
+    if not length:
+        return name
+    kinds = {class_name(type(member)) for member in first_members(value, 20)}
+    return f"{name} of {length:,} {kinds.pop() if len(kinds) == 1 else 'items'}"
+
+
+def length_of(value: object) -> int | None:
+    base = _container_base(value)
+    return None if base is None else int(base.__len__(value))
+
+
+def first_members(value: object, count: int) -> list[object]:
+    """Of a built-in container or a subclass of one; a dictionary gives its values."""
+    base = _container_base(value)
+    if base is None:
+        return []
+    members = dict.values(value) if is_a(value, dict) else base.__iter__(value)
+    return list(itertools.islice(members, count))
+
+
+def _container_base(value: object) -> Any:
+    return next((base for base in CONTAINERS if is_a(value, base)), None)

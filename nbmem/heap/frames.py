@@ -1,0 +1,83 @@
+"""The frames that an error keeps alive: finding them, reading their locals, and emptying them."""
+
+import builtins
+import contextlib
+import dis
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+
+from nbmem.heap.static import built_in, is_a
+
+_GROUP = getattr(builtins, "BaseExceptionGroup", ())
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_YIELDS = {dis.opmap[name] for name in ("YIELD_VALUE", "YIELD_FROM") if name in dis.opmap}
+
+
+def error_chain(error: BaseException) -> list[BaseException]:
+    """An error, then its causes, contexts and, for a group, members."""
+    chain, seen = [error], {id(error)}
+    for link in chain:
+        members = built_in(link, "exceptions") if is_a(link, _GROUP) else ()
+        for other in (built_in(link, "__cause__"), built_in(link, "__context__"), *members):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                chain.append(other)
+    return chain
+
+
+def entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def entries_of(error: BaseException) -> list[TracebackType]:
+    """Outermost first, through the whole chain."""
+    tracebacks = (built_in(link, "__traceback__") for link in error_chain(error))
+    return [entry for traceback in tracebacks for entry in entries(traceback)]
+
+
+def frames_kept_by(kept: list[TracebackType]) -> list[FrameType]:
+    """The frames of these entries, and their callers, which a frame also keeps."""
+    frames = {id(entry.tb_frame): entry.tb_frame for entry in kept}
+    for entry in kept:
+        caller = entry.tb_frame.f_back
+        while caller is not None and id(caller) not in frames:
+            frames[id(caller)] = caller
+            caller = caller.f_back
+    return list(frames.values())
+
+
+def locals_of(frame: FrameType) -> dict[str, object]:
+    """A function's locals; nothing for a module or a cell, whose names are globals."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    snapshot = frame.f_locals
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    found = {name: snapshot[name] for name in names if name in snapshot}
+    # Before Python 3.13 the frame keeps this snapshot, and with it values that it later drops.
+    # A debugger or a caller of `locals()` is using it, and must find it as it was.
+    if sys.version_info < (3, 13) and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
+        for name in found:
+            del snapshot[name]
+    return found
+
+
+def clear(frames: list[FrameType]) -> None:
+    """Drop the locals of the frames that have ended. Their tracebacks still print."""
+    for frame in frames:
+        if not _may_resume(frame):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+                frame.f_locals  # noqa: B018 (refreshes the snapshot, which would keep them)
+
+
+def _may_resume(frame: FrameType) -> bool:
+    """Clearing the frame of a suspended generator would close the generator."""
+    code, position = frame.f_code, frame.f_lasti
+    if sys.version_info >= (3, 13) or not code.co_flags & _RESUMABLE:
+        return False
+    return not _YIELDS.isdisjoint(code.co_code[max(0, position) : position + 3 : 2])

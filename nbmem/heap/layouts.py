@@ -1,0 +1,132 @@
+"""How each type is measured and looked into."""
+
+import collections
+import enum
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbmem.heap import libraries
+from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
+from nbmem.heap.static import attributes, class_dict, class_flags, is_a, module_of, mro
+from nbmem.model.holders import Family
+
+
+class Kind(enum.Enum):
+    IGNORED = enum.auto()
+    ATOM = enum.auto()
+    """Refers to nothing."""
+    COMPOSITE = enum.auto()
+    SINGULAR = enum.auto()
+    """Is looked up by identity, whatever its reference count says."""
+    BUFFER = enum.auto()
+    CROWD = enum.auto()
+
+
+CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, collections.deque)
+
+_ATOMS = (str, bytes, int, float, complex)
+_IGNORED = (types.NoneType, bool, types.CodeType, weakref.ProxyType, weakref.CallableProxyType)
+_HAS_MANAGED_DICT = 1 << 4 if sys.version_info >= (3, 11) else 0
+_HAS_GC = 1 << 14
+
+
+@dataclass(slots=True)
+class Layout:
+    kind: Kind
+    sizeof: Callable[[Any], int] = object.__sizeof__
+    overhead: int = 0
+    """What the interpreter allocates for an instance beyond `sizeof`."""
+    contents: Callable[[Any], list[Any]] = gc.get_referents
+    family: Family = "object"
+    reader: Reader | None = None
+
+
+class Layouts(dict[int, Layout]):
+    """By the id of the type, since hashing a type would run its metaclass."""
+
+    def __init__(self) -> None:
+        super().__init__({id(Buffer): Layout(Kind.BUFFER), id(Crowd): Layout(Kind.CROWD)})
+
+    def of(self, value: object) -> Layout:
+        key = id(type(value))
+        if key not in self:
+            self[key] = _layout_of(value)
+        return self[key]
+
+
+def _layout_of(example: object) -> Layout:
+    kind = type(example)
+    if issubclass(kind, _IGNORED) or module_of(kind).startswith("nbmem."):
+        return Layout(Kind.IGNORED)
+    overhead = _overhead(example)
+    contents: Callable[[Any], list[Any]]
+    if reader := libraries.reader_of(kind):
+        how = Kind.SINGULAR if reader.identity == "wrapper" else Kind.COMPOSITE
+        contents = functools.partial(_library_contents, reader)
+        return Layout(how, object.__sizeof__, overhead, contents, reader.family, reader)
+    sizeof = _built_in_sizeof(kind)
+    if any(kind is atom for atom in _ATOMS):
+        return Layout(Kind.ATOM, sizeof)
+    for base in CONTAINERS:
+        if issubclass(kind, base):
+            contents = _dict_contents if base is dict else _sequence_contents(base)
+            if kind is not base:
+                contents = functools.partial(_subclass_contents, base, contents)
+            return Layout(Kind.COMPOSITE, sizeof, overhead, contents, "container")
+    how = Kind.SINGULAR if issubclass(kind, (type, types.ModuleType)) else Kind.COMPOSITE
+    return Layout(how, sizeof, overhead)
+
+
+def _built_in_sizeof(kind: type) -> Callable[[Any], int]:
+    methods = (class_dict(base).get("__sizeof__") for base in mro(kind))
+    return next(method for method in methods if type(method) is types.MethodDescriptorType)
+
+
+def _overhead(example: object) -> int:
+    flags = class_flags(type(example))
+    overhead = 16 if flags & _HAS_GC else 0
+    if flags & _HAS_MANAGED_DICT and not issubclass(type(example), CONTAINERS):
+        # Attribute values lie in an array that no `__sizeof__` counts.
+        overhead += 16 + 8 * (len(gc.get_referents(example)) + 1)
+    return overhead
+
+
+def _sequence_contents(base: Any) -> Callable[[Any], list[Any]]:
+    length, iterate = base.__len__, base.__iter__
+    pick = base.__getitem__ if base in (list, tuple) else None
+
+    def contents(value: object) -> list[Any]:
+        if length(value) <= WIDE:
+            return [*iterate(value)]
+        seek = functools.partial(pick, value) if pick else None
+        return [Crowd(length(value), functools.partial(iterate, value), seek)]
+
+    return contents
+
+
+def _dict_contents(value: dict[Any, Any]) -> list[Any]:
+    keys, values = dict.keys(value), dict.values(value)
+    if len(keys) <= WIDE:
+        return [*keys, *values]
+    return [Crowd(len(keys), values.__iter__), Crowd(len(keys), keys.__iter__)]
+
+
+def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: object) -> list[Any]:
+    if base.__len__(value) > WIDE:
+        return [*members(value), *(item for _, item in attributes(value))]
+    # The collector sees attributes too, but skips keys that are strings.
+    keys = dict.keys(value) if is_a(value, dict) else ()
+    return [*gc.get_referents(value), *(key for key in keys if type(key) is str)]
+
+
+def _library_contents(reader: Reader, value: object) -> list[Any]:
+    found = gc.get_referents(value)
+    if reader.contents:
+        found += libraries.attempt(reader.contents, value) or ()
+    return found

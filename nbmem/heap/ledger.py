@@ -1,0 +1,149 @@
+"""Divides a graph's bytes among its holders, so that each byte counts once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from nbmem.heap.describe import describe, length_of
+from nbmem.heap.graph import Graph
+from nbmem.heap.parts import Root
+from nbmem.heap.walk import Node, Walk
+from nbmem.model.holders import HOLDER_KINDS, Family, HolderKind
+from nbmem.model.sizes import KIB, MIB
+from nbmem.model.tally import Tally
+
+_WORTH_LISTING = 64 * KIB
+_UNLISTED = 1
+"""The bit of all the libraries' small globals together."""
+
+
+@dataclass(eq=False)
+class Account:
+    """One holder. It has no reference to the object."""
+
+    name: str
+    kind: HolderKind
+    group: str
+    """The name of its root, or of its roots together."""
+    family: Family
+    description: str
+    items: int | None
+    execution_count: int | None
+    identity: int
+    bit: int
+    owned: Tally = field(default_factory=Tally)
+    """Its part of the total."""
+    reach: Tally = field(default_factory=Tally)
+    """All that it keeps alive, shared or not."""
+    alone: Tally = field(default_factory=Tally)
+    shares_with: str | None = None
+    """The holder under which most of the rest of its reach is counted."""
+    estimated: bool = False
+
+
+class Ledger:
+    """The accounts, largest first. It outlives the walk."""
+
+    def __init__(self, walk: Walk) -> None:
+        graph = Graph(walk)
+        accounts, bits = _open_accounts(walk, graph)
+        members = defaultdict(list)
+        for number, mask in enumerate(graph.spread_bits(bits)):
+            members[mask].append(number)
+        self._pools = {mask: graph.tally(numbers) for mask, numbers in members.items() if mask}
+        self.is_cut_short = any(node.is_cut_short for node in graph.nodes)
+
+        sharers = {
+            mask: [accounts[bit.bit_length() - 2] for bit in _bits_of(mask & ~_UNLISTED)]
+            for mask in self._pools
+        }
+        for mask, pool in self._pools.items():
+            is_estimate = any(map(graph.is_estimate, members[mask]))
+            for account in sharers[mask]:
+                account.reach.update(pool)
+                account.estimated |= is_estimate
+                if mask == account.bit:
+                    account.alone = pool.returnable()
+        reaches = {account: account.reach.size for account in accounts}
+        for mask, pool in sorted(self._pools.items(), key=lambda item: item[1].size):
+            if sharers[mask]:
+                owner = _owner(pool.size, sharers[mask], reaches)
+                owner.owned.update(pool)
+                for account in sharers[mask]:
+                    if account is not owner:
+                        account.shares_with = owner.name
+        listed = filter(_is_worth_listing, accounts)
+        self.accounts = sorted(listed, key=lambda a: (a.owned.size, reaches[a]), reverse=True)
+
+    def held_only_by(self, accounts: Iterable[Account], among: Account | None = None) -> Tally:
+        """What dropping all of these would return; with `among`, only of that one's reach."""
+        others = ~sum({account.bit for account in accounts})
+        total = Tally()
+        for mask, pool in self._pools.items():
+            if not mask & others and (among is None or mask & among.bit):
+                total.update(pool.returnable())
+        return total
+
+    def parts_held_only_by(self, accounts: Iterable[Account]) -> Counter[int]:
+        """For the bit of each of these, the bytes it reaches that no holder but these does."""
+        others, sizes = ~sum({account.bit for account in accounts}), Counter[int]()
+        for mask, pool in self._pools.items():
+            if not mask & others:
+                sizes.update(dict.fromkeys(_bits_of(mask), pool.returnable().size))
+        return sizes
+
+
+def _open_accounts(walk: Walk, graph: Graph) -> tuple[list[Account], dict[int, int]]:
+    """The accounts, and the bits of those that start at each node."""
+    weights = graph.discovered_weights()
+    groups: dict[str, list[tuple[Root, Node]]] = defaultdict(list)
+    bits: dict[int, int] = defaultdict(int)
+    for root, node in walk.roots:
+        if root.is_library and (node.number in bits or weights[node.number] < MIB):
+            bits[node.number] |= _UNLISTED
+        elif node.edges or node.is_cut_short or weights[node.number] >= _WORTH_LISTING:
+            groups[root.group or root.name].append((root, node))
+            bits[node.number] |= 0
+    accounts: list[Account] = []
+    for group, roots in groups.items():
+        root, _ = max(roots, key=lambda entry: weights[entry[1].number])
+        layout, bit = walk.layouts.of(root.value), 2 << len(accounts)
+        description, items = describe(root.value, walk.layouts), length_of(root.value)
+        whence = root.execution_count, id(root.value), bit
+        accounts.append(
+            Account(root.name, root.kind, group, layout.family, description, items, *whence)
+        )
+        for _, node in roots:
+            bits[node.number] |= bit
+    return accounts, bits
+
+
+def _bits_of(mask: int) -> Iterator[int]:
+    while mask:
+        yield (lowest := mask & -mask)
+        mask ^= lowest
+
+
+def _owner(size: int, sharers: list[Account], reaches: dict[Account, int]) -> Account:
+    """Whom a person would say that shared bytes belong to.
+
+    A variable before a hidden holder; the model before its optimizer; the list before the loop
+    variable that names its last item; a table before those made from it; else the holder that is
+    least more than these bytes.
+    """
+    first_kind = min((account.kind for account in sharers), key=HOLDER_KINDS.index)
+    sharers = [account for account in sharers if account.kind == first_kind]
+    if models := [account for account in sharers if account.family == "model"]:
+        return max(models, key=reaches.__getitem__)
+    wholes = [a for a in sharers if a.family == "container" and size < 0.6 * reaches[a]]
+    if wholes:
+        return max(wholes, key=reaches.__getitem__)
+    least = min(reaches[account] for account in sharers) * 1.01 + _WORTH_LISTING
+    closest = next(account for account in sharers if reaches[account] <= least)
+    if closest.family == "table":
+        return next(account for account in sharers if account.family == "table")
+    return closest
+
+
+def _is_worth_listing(account: Account) -> bool:
+    return account.reach.gpu > 0 or account.reach.ram + account.reach.absent >= _WORTH_LISTING

@@ -1,0 +1,52 @@
+"""What libraries keep outside Python's objects. A new library is one file and one line below.
+
+Each file has `READERS`, by class name, and is imported when one of its library's objects is met.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from nbmem.heap.parts import Reader
+from nbmem.heap.static import class_dict, class_name, module_of, mro
+
+T = TypeVar("T")
+
+_FILES = {
+    "PIL": "images",
+    "cupy": "cupy",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "matplotlib": "images",
+    "mmap": "mapped",
+    "numpy": "numpy",
+    "pandas": "pandas",
+    "polars": "polars",
+    "pyarrow": "arrow",
+    "scipy": "scipy",
+    "tensorflow": "tensorflow",
+    "torch": "pytorch",
+}
+
+
+def reader_of(kind: type) -> Reader | None:
+    for base in mro(kind):
+        package, name = module_of(base).partition(".")[0], class_name(base)
+        if package == "builtins" and "_register_hook_dict" in class_dict(base):
+            # Autograd's hundreds of node types have no module and no common base.
+            package, name = "torch", "_FunctionBase"
+        if package in _FILES:
+            readers: dict[str, Reader] = importlib.import_module(
+                f"{__name__}.{_FILES[package]}"
+            ).READERS
+            if name in readers:
+                return readers[name]
+    return None
+
+
+def attempt(read: Callable[[Any], T], value: object) -> T | None:
+    """None for an object that is half built, closed, or from a version laid out otherwise."""
+    try:
+        return read(value)
+    except Exception:  # noqa: BLE001 (one odd object must not end the walk)
+        return None

@@ -1,0 +1,18 @@
+"""`mmap` objects: mapped files, which are not resident, and shared memory, which is."""
+
+import ctypes
+import mmap
+
+from nbmem.heap.parts import Buffer, Reader
+from nbmem.model.tally import RAM
+
+
+def _contents(mapping: mmap.mmap) -> list[Buffer]:
+    size = mmap.mmap.__len__(mapping)
+    try:
+        return [Buffer(RAM, ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size)]
+    except TypeError:  # read-only, so a file
+        return []
+
+
+READERS = {"mmap": Reader(_contents, bulk=mmap.mmap.__len__)}

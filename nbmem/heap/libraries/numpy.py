@@ -1,0 +1,52 @@
+"""NumPy arrays. The collector sees neither a view's base nor the members of an object array."""
+
+import array
+import sys
+from typing import Any
+
+from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
+from nbmem.heap.static import is_a
+from nbmem.model.tally import RAM
+
+_ndarray = sys.modules["numpy"].ndarray
+_MEASURED_ALREADY: Any = (_ndarray, bytes, bytearray, array.array)
+
+
+def _plain(value: object) -> Any:
+    return value if type(value) is _ndarray else _ndarray.view(value, _ndarray)
+
+
+def _contents(value: object) -> list[Any]:
+    base, plain = _ndarray.base.__get__(value), _plain(value)
+    if base is None:
+        return [_buffer(plain), *_members(plain)]
+    exporter = base.obj if type(base) is memoryview else base
+    return [base] if is_a(exporter, _MEASURED_ALREADY) else [base, _buffer(plain)]
+
+
+def _buffer(plain: Any) -> Buffer:
+    spans = [(length - 1) * step for length, step in zip(plain.shape, plain.strides, strict=True)]
+    start = plain.__array_interface__["data"][0] + sum(span for span in spans if span < 0)
+    return Buffer(RAM, start, sum(map(abs, spans)) + plain.itemsize if plain.size else 0)
+
+
+def _members(plain: Any) -> list[Any]:
+    if not plain.dtype.hasobject:
+        return []
+    if plain.dtype.names:
+        return [member for name in plain.dtype.names for member in _members(plain[name])]
+    if plain.dtype.kind != "O":
+        return []
+    if plain.size <= WIDE:
+        return list(plain.flat)
+    return [Crowd(plain.size, lambda: plain.flat, plain.item)]
+
+
+def _describe(value: object) -> str:
+    plain = _plain(value)
+    is_view = is_a(_ndarray.base.__get__(value), _ndarray)
+    dtype = "structured" if plain.dtype.names else plain.dtype
+    return f"{plain.shape} {dtype}" + (", a view" if is_view else "")
+
+
+READERS = {"ndarray": Reader(_contents, _describe, _ndarray.nbytes.__get__, _ndarray.shape.__get__)}

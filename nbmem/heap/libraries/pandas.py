@@ -1,0 +1,31 @@
+"""pandas, whose data the walk finds by itself, in NumPy and Arrow arrays."""
+
+from typing import Any
+
+from nbmem.heap.parts import Buffer, Reader
+from nbmem.heap.static import instance_dict
+from nbmem.model.tally import RAM
+
+
+def _shape(frame: object) -> tuple[int, ...]:
+    return tuple(reversed(instance_dict(frame)["_mgr"].shape))
+
+
+def _describe(frame: object) -> str:
+    dtypes = {str(block.dtype) for block in instance_dict(frame)["_mgr"].blocks}
+    return f"{_shape(frame)} {', '.join(sorted(dtypes)) if len(dtypes) <= 3 else 'mixed'}"
+
+
+def _bulk(frame: object) -> int:
+    return sum(block.values.nbytes for block in instance_dict(frame)["_mgr"].blocks)
+
+
+def _lookup_table(table: Any) -> list[Buffer]:
+    """An index builds one at its first lookup, larger than the index itself."""
+    return [Buffer.owned_by(table, RAM, table.sizeof())]
+
+
+READERS = {
+    "NDFrame": Reader(None, _describe, _bulk, _shape, "table"),
+    "HashTable": Reader(_lookup_table),
+}

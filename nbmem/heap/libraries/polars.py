@@ -1,0 +1,115 @@
+"""Polars, read through Arrow's C data interface, which shows its buffers without copying them.
+
+Its own `estimated_size` leaves out the 16 bytes that each string has, and cannot tell which
+columns two frames share. https://arrow.apache.org/docs/format/CDataInterface.html
+"""
+
+import ctypes
+from collections.abc import Iterator
+from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_int64, c_void_p
+from typing import Any
+
+from nbmem.heap.libraries.capsules import pointer_in
+from nbmem.heap.parts import Buffer, Reader
+from nbmem.heap.static import instance_dict
+from nbmem.model.tally import RAM
+
+_Release = CFUNCTYPE(None, c_void_p)
+_Get = CFUNCTYPE(c_int, c_void_p, c_void_p)
+
+
+class _Schema(ctypes.Structure):
+    pass
+
+
+class _Array(ctypes.Structure):
+    pass
+
+
+class _Stream(ctypes.Structure):
+    _fields_ = (("get_schema", _Get), ("get_next", _Get))
+
+
+def _common_fields(kind: Any) -> list[tuple[str, Any]]:
+    links = [("children", POINTER(POINTER(kind))), ("dictionary", POINTER(kind))]
+    return [*links, ("release", _Release), ("private_data", c_void_p)]
+
+
+_Schema._fields_ = [
+    *((name, c_char_p) for name in ("format", "name", "metadata")),
+    *((name, c_int64) for name in ("flags", "n_children")),
+    *_common_fields(_Schema),
+]
+_Array._fields_ = [
+    *((name, c_int64) for name in ("length", "null_count", "offset", "n_buffers", "n_children")),
+    ("buffers", POINTER(c_void_p)),
+    *_common_fields(_Array),
+]
+
+# The bits that each row takes in an array's second buffer, by the start of the type's format.
+_ROW_BITS = {
+    1: ("b",),
+    8: ("c", "C"),
+    16: ("s", "S", "e"),
+    32: ("i", "I", "f", "tdD"),
+    64: ("l", "L", "g", "ts", "tD", "ttn", "+L"),
+    128: ("vu", "vz", "d:", "_pl"),
+}
+
+
+def _column(series: Any) -> list[Buffer]:
+    if str(series.dtype()) == "Object":  # exporting one is an error
+        return []
+    capsule = series.__arrow_c_stream__()
+    address = pointer_in(capsule, b"arrow_array_stream")
+    stream, schema, chunk = _Stream.from_address(address), _Schema(), _Array()
+    if stream.get_schema(address, byref(schema)):
+        return []
+    found: list[Buffer] = []
+    while not stream.get_next(address, byref(chunk)) and chunk.release:
+        found += _buffers(schema, chunk)
+        chunk.release(byref(chunk))
+    schema.release(byref(schema))
+    return found
+
+
+def _buffers(schema: _Schema, array: _Array) -> Iterator[Buffer]:
+    form, rows = schema.format.decode(), array.offset + array.length
+    bits = next((bits for bits, forms in _ROW_BITS.items() if form.startswith(forms)), 0)
+    sizes = [rows // 8, rows * bits // 8]
+    if form.startswith("v") and array.n_buffers > 3:
+        # The last buffer lists the sizes of those that hold the long strings.
+        listed = ctypes.cast(array.buffers[array.n_buffers - 1], POINTER(c_int64))
+        sizes += listed[: array.n_buffers - 3]
+    for position, size in enumerate(sizes[: array.n_buffers]):
+        if size and array.buffers[position]:
+            yield Buffer(RAM, array.buffers[position], size)
+    for position in range(array.n_children):
+        yield from _buffers(schema.children[position].contents, array.children[position].contents)
+
+
+def _native(value: object) -> Any:
+    stored = instance_dict(value)
+    return stored["_df"] if "_df" in stored else stored["_s"]
+
+
+def _frame(frame: object) -> list[Buffer]:
+    return [buffer for series in _native(frame).get_columns() for buffer in _column(series)]
+
+
+def _shape(frame: object) -> tuple[int, ...]:
+    return tuple(_native(frame).shape())
+
+
+def _bulk(value: object) -> int:
+    return int(_native(value).estimated_size())
+
+
+READERS = {
+    "DataFrame": Reader(_frame, lambda frame: str(_shape(frame)), _bulk, _shape, "table"),
+    "Series": Reader(
+        lambda series: _column(_native(series)),
+        lambda series: f"({_native(series).len()},) {_native(series).dtype()}",
+        _bulk,
+    ),
+}

@@ -1,0 +1,65 @@
+"""What a walk starts from, and what an object can be made of besides other objects."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from nbmem.model.holders import Family, HolderKind
+from nbmem.model.tally import Use
+
+WIDE = 256
+"""A container with more members than this is handed to the walk as a `Crowd`."""
+
+
+class Root(NamedTuple):
+    """A reference that keeps an object alive, whatever else happens."""
+
+    name: str
+    kind: HolderKind
+    value: object
+    execution_count: int | None = None
+    group: str | None = None
+    """Names the holder when several roots are dropped together, like the locals of one error."""
+    is_library: bool = False
+    """One of thousands, which is listed only if it is large."""
+
+
+class Buffer(NamedTuple):
+    """Memory outside Python's objects. Buffers that overlap count once."""
+
+    place: str
+    address: int
+    size: int
+    use: Use = "data"
+    users: int = 1
+    """How many objects share it, where the library knows."""
+
+    @classmethod
+    def owned_by(cls, owner: object, place: str, size: int, use: Use = "data") -> "Buffer":
+        """For a library that tells no address: a negative one, which overlaps no other."""
+        return cls(place, -id(owner) << 40, size, use)
+
+
+class Crowd(NamedTuple):
+    """The members of a wide container, which are never copied and may be sampled."""
+
+    length: int
+    members: Callable[[], Iterator[object]]
+    pick: Callable[[int], object] | None = None
+    """The member at a position, where the container can seek."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to look into one of a library's types, subclasses included, without running theirs."""
+
+    contents: Callable[[Any], list[Any]] | None = None
+    """The objects, buffers and crowds that the garbage collector cannot see."""
+    describe: Callable[[Any], str] | None = None
+    """Shape and dtype."""
+    bulk: Callable[[Any], int] | None = None
+    """A quick idea of its size, to find a large one among millions."""
+    shape: Callable[[Any], tuple[int, ...]] | None = None
+    family: Family = "array"
+    identity: Literal["object", "wrapper"] = "object"
+    """A wrapper is made on demand, so its reference count does not show that it is shared."""

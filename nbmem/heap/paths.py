@@ -1,0 +1,215 @@
+"""Every path by which the roots keep some object's memory alive."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbmem.heap.describe import describe, length_of
+from nbmem.heap.graph import Graph
+from nbmem.heap.layouts import Kind
+from nbmem.heap.parts import Root
+from nbmem.heap.spelling import spell
+from nbmem.heap.walk import Key, Trail, Walk
+from nbmem.model.holders import HolderKind
+from nbmem.model.sizes import KIB
+from nbmem.model.tally import RAM, Tally
+
+_WEIGHTY = KIB
+_WORTH_A_PATH = 64 * KIB
+_MOST_VISITS = 3
+_MOST_BRANCHES = 3
+_MOST_PATHS = 200
+_LONGEST_CHAIN = 40
+
+
+class Marks(NamedTuple):
+    """How to recognise an object and its large parts later, without keeping any of them."""
+
+    types: dict[Key, int]
+    """The id of each one's type, in case its address is used again."""
+    whole: Key | None
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    root: str
+    kind: HolderKind
+    execution_count: int | None
+    description: str
+    items: int | None
+    holds: Tally
+    alone: Tally
+    estimated: bool
+
+
+class _Route(NamedTuple):
+    node: int
+    trail: Trail = None
+    previous: "_Route | None" = None
+
+
+@dataclass
+class _Branch:
+    """A node in the tree of all chains from one root."""
+
+    value: object
+    targets: set[int] = field(default_factory=set)
+    children: "dict[int, _Branch]" = field(default_factory=dict)
+
+
+def mark(walk: Walk, *, borrowed_weights: bool = True) -> Marks:
+    """The marks of a walk's one root.
+
+    A loss or an optimizer reaches its model's weights, which is not what deleting one is for:
+    without `borrowed_weights`, those are left out.
+    """
+    graph = Graph(walk)
+    if not walk.roots:
+        return Marks({}, None, Tally())
+    whole = walk.roots[0][1]
+    is_borrower = walk.layouts.of(whole.value).family in ("tensor", "optimizer")
+    skipped = ("weights", "gradients") if is_borrower and not borrowed_weights else ()
+    parts = [
+        node
+        for node in graph.nodes
+        if node.buffer is None or node.buffer.use not in skipped or node.parent == whole.number
+    ]
+    types = {
+        node.key: id(type(node.value))
+        for node in parts
+        if node.key is not None
+        and ((node.buffer and node.buffer.place != RAM) or graph.weight(node) >= _WEIGHTY)
+        and walk.layouts.of(node.value).kind is not Kind.SINGULAR
+    }
+    assert whole.key is not None
+    types[whole.key] = id(type(whole.value))
+    return Marks(types, whole.key, graph.tally(node.number for node in parts))
+
+
+def paths_to(marks: Marks, walk: Walk) -> list[Path]:
+    """Largest first. The walk must have wanted the marks, and kept its trails."""
+    graph = Graph(walk)
+    found = (walk.by_key.get(key) for key in marks.types)
+    nodes = [
+        n for n in found if n and n.key is not None and marks.types[n.key] == id(type(n.value))
+    ]
+    targets = {node.number for node in nodes}
+    whole = next((node.number for node in nodes if node.key == marks.whole), None)
+    leading = _leading_to(targets, graph)
+
+    endings: dict[str, tuple[Root, object, set[int]]] = {}
+    library_visits: Counter[int] = Counter()
+    for root, node in walk.roots:
+        if node.number in leading:
+            # Libraries' globals mostly reach one another: the first way in is enough.
+            visits, most = (library_visits, 1) if root.is_library else (Counter(), _MOST_VISITS)
+            routes = _routes(node.number, graph, targets, leading, visits, most)
+            for chain, reached in _condensed(root.value, routes, walk):
+                spellings, end = spell(chain)
+                for spelling in spellings:
+                    name = _extended(root.name, spelling)
+                    endings.setdefault(name, (root, end, set()))[2].update(reached)
+
+    kept = {name: graph.reach(ending[2]) for name, ending in list(endings.items())[:_MOST_PATHS]}
+    holders = Counter(number for numbers in kept.values() for number in numbers)
+    least = max(_WORTH_A_PATH, marks.tally.size // 100)
+    paths = []
+    for name, numbers in kept.items():
+        root, end, reached = endings[name]
+        holds = graph.tally(numbers)
+        if whole in reached or holds.size >= least:
+            alone = graph.tally(number for number in numbers if holders[number] == 1).returnable()
+            whence = root.name, root.kind, root.execution_count
+            what = describe(end, walk.layouts), length_of(end)
+            is_estimate = any(map(graph.is_estimate, numbers))
+            paths.append(Path(name, *whence, *what, holds, alone, is_estimate))
+    return sorted(paths, key=lambda path: -round(path.holds.size / _WORTH_A_PATH))
+
+
+def _extended(name: str, spelling: str) -> str:
+    """A root's name may be prose, with the part to extend in backticks."""
+    before, tick, rest = name.partition("`")
+    if not tick:
+        return name + spelling
+    code, _, after = rest.partition("`")
+    return f"{before}`{code}{spelling}`{after}"
+
+
+def _leading_to(targets: set[int], graph: Graph) -> set[int]:
+    sources = defaultdict(list)
+    for node in graph.nodes:
+        for number in node.edges or ():
+            sources[number].append(node.number)
+    found, pending = set(targets), list(targets)
+    while pending:
+        new = set(sources[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _routes(
+    start: int, graph: Graph, targets: set[int], leading: set[int], visits: Counter[int], most: int
+) -> Iterator[_Route]:
+    """Shortest first, each ending at the first target it meets."""
+    pending = deque([_Route(start)])
+    while pending:
+        route = pending.popleft()
+        if route.node in targets:
+            yield route
+            continue
+        if visits[route.node] >= most or (visits[route.node] and _is_circular(route)):
+            continue
+        visits[route.node] += 1
+        for number, trails in (graph.nodes[route.node].edges or {}).items():
+            if number in leading:
+                pending += (_Route(number, trail, route) for trail in trails or ())
+
+
+def _is_circular(route: _Route) -> bool:
+    earlier = route.previous
+    for _ in range(_LONGEST_CHAIN):
+        if earlier is None or earlier.node == route.node:
+            return earlier is not None
+        earlier = earlier.previous
+    return True
+
+
+def _chain(route: _Route, walk: Walk) -> list[object]:
+    """The objects from the root to the target, as far as the first array, tensor or table."""
+    last = walk.nodes[route.node]
+    chain = deque([] if last.value is None else [last.value], _LONGEST_CHAIN)
+    step: _Route | None = route
+    while step is not None:
+        trail = step.trail
+        while trail is not None:
+            value, trail = trail
+            chain.appendleft(value)
+        step = step.previous
+    for position, value in enumerate(chain):
+        if walk.layouts.of(value).family in ("array", "tensor", "table"):
+            return list(chain)[: position + 1]
+    return list(chain)
+
+
+def _condensed(
+    root: object, routes: Iterable[_Route], walk: Walk
+) -> Iterator[tuple[list[object], set[int]]]:
+    """Chains with the targets they reach. Where many fan out, their common start stands for all."""
+    tree = _Branch(root)
+    for route in routes:
+        branch = tree
+        branch.targets.add(route.node)
+        for value in _chain(route, walk)[1:]:
+            branch = branch.children.setdefault(id(value), _Branch(value))
+            branch.targets.add(route.node)
+    pending = [([root], tree)]
+    while pending:
+        chain, branch = pending.pop()
+        if 0 < len(branch.children) <= _MOST_BRANCHES:
+            pending += [([*chain, b.value], b) for b in reversed(branch.children.values())]
+        else:
+            yield chain, branch.targets

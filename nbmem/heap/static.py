@@ -1,0 +1,62 @@
+"""Looking at objects without running their code.
+
+`isinstance`, `getattr`, `len`, `==` and `hash` can all be overridden, on a metaclass too, and
+proxies and lazy objects do. These go through the interpreter's own descriptors instead.
+"""
+
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeGuard, TypeVar
+
+T = TypeVar("T")
+
+mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+class_dict: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
+class_name: Callable[[type], str] = vars(type)["__name__"].__get__
+class_flags: Callable[[type], int] = vars(type)["__flags__"].__get__
+module_dict: Callable[[object], dict[str, Any]] = vars(types.ModuleType)["__dict__"].__get__
+
+_BUILT_IN_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+
+
+def is_a(value: object, kind: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
+    return issubclass(type(value), kind)
+
+
+def module_of(kind: type) -> str:
+    try:
+        name = vars(type)["__module__"].__get__(kind)
+    except AttributeError:
+        return ""
+    return name if type(name) is str else ""
+
+
+def instance_dict(value: object) -> Mapping[str, Any]:
+    if is_a(value, type):
+        return class_dict(value)
+    for base in mro(type(value)):
+        descriptor = class_dict(base).get("__dict__")
+        if is_a(descriptor, _BUILT_IN_DESCRIPTORS):
+            found = descriptor.__get__(value)  # type: ignore[attr-defined]
+            return found if type(found) is dict else {}
+    return {}
+
+
+def attributes(value: object) -> Iterator[tuple[str, object]]:
+    """What is stored in an object's dictionary and slots."""
+    yield from ((key, item) for key, item in list(instance_dict(value).items()) if type(key) is str)
+    for base in mro(type(value)):
+        for name, descriptor in list(class_dict(base).items()):
+            if type(descriptor) is types.MemberDescriptorType:
+                try:
+                    yield name, descriptor.__get__(value)
+                except (AttributeError, TypeError):
+                    continue
+
+
+def built_in(value: object, name: str) -> Any:
+    """An attribute as the most basic class that has it defines it, whatever subclasses do."""
+    for base in reversed(mro(type(value))):
+        if name in class_dict(base):
+            return class_dict(base)[name].__get__(value, type(value))
+    raise AttributeError(name)

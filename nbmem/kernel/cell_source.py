@@ -1,0 +1,131 @@
+"""What a cell's source does to the notebook's names, read without running it."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+_LONGEST_SOURCE = 50_000
+_GROWING_METHODS = (
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "add",
+    "update",
+    "setdefault",
+    "put",
+)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_UNNAMED_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+# Each keeps the line numbers.
+_MAGIC_TO_PYTHON = (
+    (r"(?m)^([ \t]*)%(?:time|memwatch|prun)[ \t]+", r"\1"),
+    (r"(?m)^([ \t]*)%xdel[ \t]+", r"\1del "),
+    (r"(?m)^([ \t]*)[%!].*", r"\1pass"),
+    (r"(?m)^([\w \t,]+=)[ \t]*[%!].*", r"\1 ..."),
+)
+
+
+@dataclass
+class Effects:
+    bound: set[str] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
+    """Added to in place: `results[key] = ...`, `losses.append(...)`, `total += ...`."""
+    deleted: list[str] = field(default_factory=list)
+    """Paths that are deleted or set to None, before the cell has given them a value."""
+    written_after_deleting: set[str] = field(default_factory=set)
+
+
+def parse(source: str) -> ast.Module:
+    """Empty for a cell that is not Python."""
+    if len(source) <= _LONGEST_SOURCE:
+        for pattern, replacement in _MAGIC_TO_PYTHON:
+            source = re.sub(pattern, replacement, source)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # IPython has already shown them
+            try:
+                return ast.parse(source)
+            except (SyntaxError, ValueError, RecursionError, MemoryError):
+                pass
+    return ast.Module([], [])
+
+
+def effects_of(source: str) -> Effects:
+    effects = Effects()
+    for action, target in _actions(parse(source)):
+        name = target if isinstance(target, str) else root_name(target)
+        if name is None:
+            continue
+        if action == "delete":
+            if name not in effects.bound and not isinstance(target, str):
+                effects.deleted.append(ast.unparse(target))
+        else:
+            (effects.bound if action == "bind" else effects.changed).add(name)
+            if effects.deleted:
+                effects.written_after_deleting.add(name)
+    return effects
+
+
+def _actions(tree: ast.AST) -> Iterator[tuple[str, ast.expr | str]]:
+    """In the order of the source, leaving out functions' bodies."""
+    pending = [tree]
+    while pending:
+        match node := pending.pop():
+            case ast.Assign(targets=targets, value=ast.Constant(value=None)):
+                yield from (("delete", target) for target in targets)
+                continue
+            case ast.AugAssign(target=target):
+                yield "change", target
+                continue
+            case (
+                ast.Name(ctx=ast.Del())
+                | ast.Attribute(ctx=ast.Del())
+                | ast.Subscript(ctx=ast.Del())
+            ):
+                yield "delete", node
+            case ast.Name(ctx=ast.Store()):
+                yield "bind", node
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                yield "change", node
+            case ast.Call(func=ast.Attribute(attr=method, value=owner)) if (
+                method in _GROWING_METHODS
+            ):
+                yield "change", owner
+        if isinstance(node, _SCOPES):
+            yield "bind", node.name
+        elif not isinstance(node, _UNNAMED_SCOPES):
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def root_name(node: ast.expr) -> str | None:
+    """`results` in `results['a'].model`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+class Authorship:
+    """Which cells assign to a name. Looked up when asked, so that ordinary cells pay nothing."""
+
+    def __init__(self, inputs: Sequence[str], most_parses: int) -> None:
+        self._inputs = inputs
+        self._parses_left = most_parses
+        self._bound: dict[str, set[str]] = {}
+
+    def cells_binding(self, name: str) -> Iterator[int]:
+        """The latest first."""
+        word = re.compile(rf"\b{re.escape(name)}\b")
+        for count in range(len(self._inputs) - 1, 0, -1):
+            source = self._inputs[count]
+            if name not in source or not word.search(source):
+                continue
+            if source not in self._bound:
+                if self._parses_left <= 0:
+                    return
+                self._parses_left -= 1
+                self._bound[source] = effects_of(source).bound
+            if name in self._bound[source]:
+                yield count

@@ -1,0 +1,80 @@
+"""`%nbmem top` and `%nbmem why`: a table of holders, then the account of the whole process."""
+
+from collections.abc import Sequence
+
+from nbmem.model.findings import Role
+from nbmem.model.holders import Holder, Holders, as_label
+from nbmem.model.sizes import MIB, format_size
+from nbmem.render.blocks import Bar, Block, Card, Heading, Meter, Prose, Table, TableCell
+
+_ROWS = 15
+_LONGEST_NAME = 60
+
+
+def view(value: Holders | Holder) -> Card:
+    if isinstance(value, Holder):
+        return Card([holder_table([value])])
+    shown = _worth_showing(value) if value.reconciliation else list(value[: 2 * _ROWS])
+    blocks: list[Block] = [Heading(value.title)] if value.title else []
+    if shown:
+        blocks.append(holder_table(shown))
+    remarks = []
+    if rest := len(value) - len(shown):
+        size = sum(h.ram + h.gpu for h in value) - sum(h.ram + h.gpu for h in shown)
+        remarks.append(f"{rest:,} more" + (f" hold {format_size(size)}." if size else "."))
+    if any(holder.estimated for holder in shown):
+        remarks.append("~ marks an estimate, from a sample of the objects.")
+    if remarks:
+        blocks.append(Prose(" ".join(remarks), muted=True))
+    blocks += [Bar(division.title, division.slices) for division in value.reconciliation]
+    return Card([*blocks, *map(Prose, value.notes)])
+
+
+def _worth_showing(holders: Holders) -> list[Holder]:
+    """The largest, and the other names for them."""
+    weighty = [h for h in holders if h.ram + h.gpu + h.shared + h.not_resident >= MIB]
+    return (weighty or list(holders))[:_ROWS]
+
+
+def holder_table(holders: Sequence[Holder]) -> Table:
+    indices = sorted({part.index for holder in holders for part in holder.gpus})
+    largest = max(1, *(max(holder.ram, holder.gpu) for holder in holders))
+
+    def meter(holder: Holder, size: int) -> TableCell:
+        if size < MIB // 16 <= holder.ram + holder.gpu + holder.shared + holder.not_resident:
+            return ""
+        role: Role = "own" if holder.kind == "variable" else "hidden"
+        return Meter(_size(holder, size), size / largest, role) if size else ""
+
+    rows: list[list[TableCell]] = [
+        [
+            as_label(_shortened(holder.name)),
+            meter(holder, holder.ram),
+            *(meter(holder, sum(g.size for g in holder.gpus if g.index == i)) for i in indices),
+            _size(holder, holder.frees)
+            if holder.frees * 100 > holder.ram + holder.gpu + holder.shared
+            else "0",
+            _what(holder),
+            "" if holder.execution_count is None else str(holder.execution_count),
+        ]
+        for holder in holders
+    ]
+    gpus = [f">GPU {index}" for index in indices]
+    return Table(["Holder", ">RAM", *gpus, ">Frees", "What", ">Cell"], rows)
+
+
+def _size(holder: Holder, size: int) -> str:
+    return "~" * holder.estimated + format_size(size)
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME or "`" in name else name[: _LONGEST_NAME - 1] + "…"
+
+
+def _what(holder: Holder) -> str:
+    parts = [holder.description]
+    if holder.shared >= MIB and holder.shared_with:
+        parts.append(f"shares {format_size(holder.shared)} with {as_label(holder.shared_with)}")
+    if holder.not_resident >= MIB:
+        parts.append(f"{format_size(holder.not_resident)} not resident")
+    return "; ".join(parts)

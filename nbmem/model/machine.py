@@ -10,7 +10,7 @@ from nbmem.model.value import Value
 # What the OS itself holds and cannot give back, by the names of `/proc/meminfo`.
 _OS_LINES = (
     *("SUnreclaim", "KernelStack", "PageTables", "SecPageTables", "Percpu", "VmallocUsed"),
-    *("Zswap", "Bounce", "WritebackTmp", "HardwareCorrupted", "Balloon"),
+    *("Zswap", "Bounce", "WritebackTmp", "HardwareCorrupted", "Balloon", "GPUActive"),
 )
 
 
@@ -38,7 +38,7 @@ class HostMemory(Value):
             # Old kernels count every mapping of a device in VmallocUsed.
             return sum(size for name in names if (size := info.get(name, 0)) < info["MemTotal"])
 
-        cache = total_of("Buffers", "Cached", "SwapCached") - total_of("Shmem")
+        cache = total_of("Buffers", "Cached", "SwapCached", "GPUReclaim") - total_of("Shmem")
         cache += total_of("KReclaimable") or total_of("SReclaimable")
         huge_pages = info.get("HugePages_Total", 0) * info.get("Hugepagesize", 0)
         return cls(
@@ -72,7 +72,7 @@ class HostMemory(Value):
 
 
 @dataclass(frozen=True, slots=True)
-class Process:
+class Process(Value):
     pid: int
     name: str
     resident: int | None = None
@@ -147,7 +147,7 @@ class Probe(Value):
 
 
 @dataclass(frozen=True, slots=True)
-class SharedMemory:
+class SharedMemory(Value):
     """`/dev/shm`."""
 
     size: int

@@ -1,0 +1,257 @@
+"""Examine the machine: gather its readings, and put them to the rules. Nothing is changed."""
+
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+
+from nbmem import __version__, messages
+from nbmem.diagnosis.account import ram_account
+from nbmem.diagnosis.machine import examine
+from nbmem.inquiry.probing import probe_gpus
+from nbmem.model.checkup import CheckedGpu, Checkup, Gap
+from nbmem.model.findings import Slice
+from nbmem.model.gpus import CardReading, Gpu, combine
+from nbmem.model.machine import AllocatorSetting, Kills, Machine, OnCpu, Process, Unified
+from nbmem.model.readings import Ram, Status
+from nbmem.system import gputil, host, nvml, tegra
+from nbmem.system.census import Census, has_started_gpu_runtime, take_census
+from nbmem.system.files import ROOT, read_text
+from nbmem.system.limits import Limits
+
+_DRIVER_SECONDS = 1.2
+_RECENT_SECONDS = 24 * 3600
+_LARGEST = 5
+_EXCLUSIVE_MODES = (1, 3)
+# In PyTorch's order of precedence.
+_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What only a running notebook knows."""
+
+    pid: int
+    status: Status
+    cards: tuple[CardReading, ...] = ()
+    on_cpu: tuple[OnCpu, ...] = ()
+    torch_version: tuple[int, ...] | None = None
+    setting_in_force: str | None = None
+    """The allocator setting that PyTorch read, once it has read one."""
+
+
+@dataclass
+class Doctor:
+    kernel: Kernel | None = None
+    root: Path = ROOT
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    _gaps: list[Gap] = field(default_factory=list)
+
+    def examine(self, *, probe: bool = False) -> Checkup:
+        limits, census = Limits(self.root, self.environ), take_census(self.root)
+        environment = host.name_environment(self.root, self.environ)
+        cards = self._cards()
+        ram = self._ram(limits, census)
+        memory = host.read_memory(self.root)
+        machine = replace(
+            self._logs(),
+            is_live=True,
+            memory=memory,
+            other_caches=host.read_other_caches(self.root),
+            shm=host.read_shared_memory(self.root),
+            paging=host.measure_paging(self.root) if memory.swap_used else None,
+            cgroup_kills=limits.cgroups[0].oom_kills() if limits.cgroups else None,
+            address_limit=host.read_address_limit(self.root),
+            strict_overcommit=host.has_strict_overcommit(self.root),
+            cards=cards,
+            is_exclusive=_compute_modes(cards),
+            unified=next((Unified(c.name or "board", c.used) for c in cards if c.unified), None),
+            processes=self._gpu_users(census, cards),
+            settings=self._settings(),
+            probes=probe_gpus(cards, ram.available) if probe else (),
+        )
+        if self.kernel:
+            machine = _with_kernel(machine, self.kernel, census)
+        if probe and not machine.probes:
+            self._gaps.append(Gap("The probe found no GPU that CUDA can use."))
+        largest = sorted(census.processes.values(), key=lambda p: p.anonymous or 0, reverse=True)
+        system = f"{platform.system()} {platform.machine()}"
+        return Checkup(
+            examine(machine),
+            ", ".join(
+                [
+                    f"nbmem {__version__}",
+                    f"Python {platform.python_version()}",
+                    system,
+                    *environment,
+                ]
+            ),
+            memory,
+            tuple(ram_account(machine, memory, self._known_processes(census))),
+            ram,
+            self._limit_from(ram, limits),
+            machine.shm,
+            tuple(largest[:_LARGEST]),
+            _checked(self.kernel.status.gpus if self.kernel else (), machine),
+            (*self._gaps, *_gaps_of(machine, environment)),
+        )
+
+    def _ram(self, limits: Limits, census: Census) -> Ram:
+        if self.kernel:
+            self._gaps += map(Gap, self.kernel.status.notes)
+            return self.kernel.status.ram
+        itself = census.processes.get(os.getpid())
+        used = (itself and itself.resident) or 0
+        return Ram.under(limits.read(used), used, None)
+
+    def _limit_from(self, ram: Ram, limits: Limits) -> str:
+        if ram.limit_source == "cgroup" and (limited := limits.limited_cgroups()):
+            group = min(limited, key=lambda item: item[1])[0]
+            file = "memory.max" if group.version == 2 else "memory.limit_in_bytes"
+            return f"/{group.folder.relative_to(self.root)}/{file}"
+        if ram.limit_source == "slurm":
+            return "SLURM_MEM_PER_" + ("NODE" if "SLURM_MEM_PER_NODE" in self.environ else "CPU")
+        return "MEM_LIMIT" if ram.limit_source == "jupyterhub" else "the host"
+
+    def _cards(self) -> tuple[CardReading, ...]:
+        pid = self.kernel.pid if self.kernel else os.getpid()
+        cards = self.kernel.cards if self.kernel else nvml.within(_DRIVER_SECONDS, _read_cards)
+        if cards is None:
+            self._gaps.append(Gap("The GPU driver does not answer.", "nvidia-smi"))
+        elif not cards and (self.root / "proc/driver/nvidia").exists():
+            self._gaps.append(
+                Gap("NVIDIA's driver is loaded, but NVML shows no card.", "nvidia-smi")
+            )
+        cards = tegra.with_unified_memory(cards or (), pid, root=self.root)
+        if tegra.board(self.root) and cards[0].processes is None:
+            self._unreadable("Each process's GPU memory", f"sudo cat /{tegra.CLIENTS_FILE}")
+        return cards
+
+    def _logs(self) -> Machine:
+        """Through the same readers as a paste of them."""
+        if not (self.root / "proc/meminfo").exists():
+            self._gaps.append(Gap("The full account, cgroups and the kernel log need Linux."))
+            return Machine()
+        slabinfo = read_text(self.root / "proc/slabinfo")
+        if slabinfo is None:
+            self._unreadable("The slab table", "sudo cat /proc/slabinfo | nbmem explain -")
+        log = host.read_kernel_log(self.root)
+        if log is None:
+            self._unreadable("The kernel log", "sudo dmesg | nbmem explain -")
+        slabs = messages.read(slabinfo).machine.slabs if slabinfo else ()
+        return Machine(slabs=slabs, kills=_recent_kills(log or ()))
+
+    def _unreadable(self, what: str, command: str) -> None:
+        self._gaps.append(Gap(f"{what} is not readable here.", command))
+
+    def _gpu_users(self, census: Census, cards: Sequence[CardReading]) -> tuple[Process, ...]:
+        """Those whose virtual size CUDA or OpenCL has inflated."""
+        if not self.kernel:
+            pids = {process.pid for card in cards for process in card.processes or ()}
+        elif any(gpu.process or gpu.reserved for gpu in self.kernel.status.gpus):
+            pids = {self.kernel.pid}
+        else:
+            pids = (
+                {self.kernel.pid} if has_started_gpu_runtime(self.root, self.kernel.pid) else set()
+            )
+        return tuple(census.processes[pid] for pid in pids & census.processes.keys())
+
+    def _settings(self) -> tuple[AllocatorSetting, ...]:
+        kernel = self.kernel
+        settings: list[AllocatorSetting] = []
+        for variable in _SETTINGS:
+            if value := self.environ.get(variable):
+                in_force = kernel.setting_in_force if kernel and not settings else None
+                is_too_late = in_force not in (None, value)
+                version = kernel.torch_version if kernel else None
+                settings.append(AllocatorSetting(variable, value, is_too_late, version))
+        return tuple(settings)
+
+    def _known_processes(self, census: Census) -> list[Slice]:
+        def size(pids: set[int]) -> int:
+            return sum(census.processes[p].anonymous or 0 for p in pids & census.processes.keys())
+
+        # A fork repeats its parent's pages, so only the first process of each kernel is counted.
+        kernels = {pid for pid in census.kernels if census.parents[pid] not in census.kernels}
+        if not self.kernel:
+            return [Slice("notebook kernels", size(kernels), "own")]
+        pid = self.kernel.pid
+        return [
+            Slice("this kernel", size({pid}), "own"),
+            Slice("its workers", self.kernel.status.ram.workers or 0, "workers"),
+            Slice("other kernels", size(kernels - {pid} - census.descendants(pid)), "others"),
+        ]
+
+
+def _read_cards() -> tuple[CardReading, ...]:
+    cards = nvml.read_cards(os.getpid())
+    if cards is None and gputil.is_usable():
+        return gputil.read_cards()
+    return cards or ()
+
+
+def _compute_modes(cards: Sequence[CardReading]) -> dict[int, bool]:
+    def read() -> dict[int, bool]:
+        handles = {c.index: nvml.ask("nvmlDeviceGetHandleByIndex", c.index) for c in cards}
+        modes = {i: nvml.ask("nvmlDeviceGetComputeMode", h) for i, h in handles.items() if h}
+        return {
+            index: mode in _EXCLUSIVE_MODES for index, mode in modes.items() if mode is not None
+        }
+
+    answers = any(card.capacity for card in cards)
+    return (answers and nvml.within(_DRIVER_SECONDS, lambda: nvml.library() and read())) or {}
+
+
+def _recent_kills(log: Sequence[tuple[float, str]]) -> Kills | None:
+    ages = [age for age, line in log if age < _RECENT_SECONDS and "Killed process" in line]
+    if not ages:
+        return None
+    kills = messages.read(line + "\n" for age, line in log if age < _RECENT_SECONDS).machine.kills
+    return kills and replace(kills, seconds_ago=min(ages))
+
+
+def _with_kernel(machine: Machine, kernel: Kernel, census: Census) -> Machine:
+    return replace(
+        machine,
+        own_pids=frozenset({kernel.pid, *census.descendants(kernel.pid)}),
+        own_pools={g.index: g.reserved for g in kernel.status.gpus if g.reserved is not None},
+        on_cpu=kernel.on_cpu,
+    )
+
+
+def _checked(gpus: Sequence[Gpu], machine: Machine) -> tuple[CheckedGpu, ...]:
+    """Every GPU that the kernel, the driver or the probe knows."""
+    cards = {card.index: card for card in machine.cards}
+    probes = {probe.index: probe for probe in machine.probes}
+    known = {index: Gpu(index) for index in probes}
+    known |= {gpu.index: gpu for gpu in (*combine(machine.cards, ()), *gpus)}
+    return tuple(
+        CheckedGpu(
+            **{part.name: getattr(gpu, part.name) for part in fields(Gpu)},
+            processes=cards[index].processes if index in cards else None,
+            is_exclusive=machine.is_exclusive.get(index),
+            probe=probes.get(index),
+        )
+        for index, gpu in sorted(known.items())
+    )
+
+
+def _gaps_of(machine: Machine, environment: Sequence[str]) -> list[Gap]:
+    gaps = []
+    for card in machine.cards:
+        if card.capacity is None and not card.unified:
+            gaps.append(Gap(f"The driver gives no memory figures for GPU {card.index}."))
+        elif not card.unified and (
+            card.processes is None or any(p.used is None for p in card.processes)
+        ):
+            gaps.append(Gap(f"The driver does not give each process's share of GPU {card.index}."))
+    if "gVisor" in environment:
+        gaps.append(
+            Gap("gVisor shows neither exact peaks nor shared pages, and may hide its limit.")
+        )
+    if "WSL" in environment:
+        gaps.append(
+            Gap("This is the RAM of WSL's virtual machine; `memory` in `.wslconfig` sets it.")
+        )
+    return gaps

@@ -70,6 +70,9 @@ def memwatch_parser() -> Parser:
     parser.add_argument(
         "--limit", type=size, metavar="SIZE", help="stop the cell once it has added this much RAM"
     )
+    parser.add_argument(
+        "--snapshot", metavar="FILE", help="write PyTorch's allocator snapshot, for its own viewer"
+    )
     parser.add_argument("-o", dest="name", metavar="NAME", help="keep the record in a variable")
     return parser
 
@@ -110,6 +113,7 @@ def cli_parser() -> Parser:
     )
     for printer in (explain, doctor, postmortem):
         printer.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_run_options(command("run"))
     return parser
 
 
@@ -124,3 +128,12 @@ def _add_probe(parser: Parser) -> None:
     parser.add_argument(
         "--probe", action="store_true", help="briefly take the free GPU memory, to measure it"
     )
+
+
+def _add_run_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("notebook", metavar="NOTEBOOK")
+    add("--max-ram", type=size, metavar="SIZE", help="the budget for the kernel with its workers")
+    add("--max-gpu", type=size, metavar="SIZE", help="the budget for each GPU, context included")
+    add("--report", metavar="FILE", help="also write a report: .html, .json or .csv")
+    add("--kernel", metavar="NAME", help="use this kernel, not the one that the notebook names")

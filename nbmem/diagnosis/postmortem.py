@@ -161,7 +161,9 @@ def _oom_remedies(moments: LastMoments, ram: Ram) -> tuple[Remedy, ...]:
     if (ram.workers or 0) > ram.limit // 4:
         remedies.append(Remedy(f"Use fewer workers: they held {format_size(ram.workers)}."))
     if moments.cell:
-        text = "Try the cell on part of the data under `%%memwatch --lines`, to see what each line needs."
+        text = (
+            "See what each line needs: run the cell on part of the data under `%%memwatch --lines`."
+        )
         remedies.append(Remedy(text))
     return (*remedies, Remedy(_MORE_RAM[ram.limit_source]))
 

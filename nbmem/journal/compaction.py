@@ -32,21 +32,21 @@ def _choose(path: Path, cell_bytes: int, sample_bytes: int) -> set[int]:
                 cell_bytes += cells.popleft()[1]
         elif entry.kind == "sample":
             sample_length = len(encode(entry)) if not samples else sample_length
-            samples.append((entry.number, entry.time, _height(entry)))
+            samples.append((entry.number, entry.time, sample_height(entry)))
     return {
         first.get("header", 0),
         *latest.values(),
         *(number for number, _ in cells),
-        *_thin(samples, max(2, sample_bytes // sample_length)),
+        *thin(samples, max(2, sample_bytes // sample_length)),
     }
 
 
-def _height(sample: Entry) -> int:
+def sample_height(sample: Entry) -> int:
     ram, gpus = sample.data["ram"], sample.data["gpus"]
     return int(ram["used"] + (ram["workers"] or 0) + sum(gpu["process"] or 0 for gpu in gpus))
 
 
-def _thin(samples: list[tuple[int, float, int]], count: int) -> set[int]:
+def thin(samples: list[tuple[int, float, int]], count: int) -> set[int]:
     """The last moments whole; before them, each stretch's highest and last sample."""
     if not samples:
         return set()

@@ -92,8 +92,7 @@ def _greet(session: Session) -> None:
     searcher.start()
     searcher.join(_DISK_SECONDS)
     for report in filter(None, reports):
-        # An idle kernel that went down with its machine is not news.
-        if report.cause != "unknown" or report.source is not None:
+        if report.is_news:
             session.show(report)
     if front_end.is_colab(session.shell):
         print("nbmem is watching your cells. For a live view, run %nbmem dashboard")

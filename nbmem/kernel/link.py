@@ -10,7 +10,8 @@ from nbmem.kernel import faults
 from nbmem.watchdog import protocol
 from nbmem.watchdog.launch import Connection, launch
 
-_ANSWER_SECONDS = 0.15
+_ANSWER_SECONDS = 0.1
+_START_SECONDS = 0.3  # a new watchdog, and NVML in it
 _LAUNCHES_A_MINUTE = 5
 
 
@@ -77,8 +78,10 @@ class Link:
                 self.send()
                 return None
             self._serial += 1
+            if self.latest is None and self._launches:
+                patience = max(patience, self._launches[-1] + _START_SECONDS - time.monotonic())
             self.send(protocol.Ask(self._serial, since, patience), wake=True)
-            deadline = time.monotonic() + patience + max(patience, _ANSWER_SECONDS)
+            deadline = time.monotonic() + 2 * patience + _ANSWER_SECONDS
             while self._connection and self._connection.events.is_open:
                 self._is_overdue = not self._await_input(deadline)
                 self._take_answers()

@@ -70,8 +70,6 @@ class Meter:
         return self._process.restart_peak()
 
     def begin(self) -> Span:
-        if self._link.latest is None:
-            self._link.ask(time.monotonic(), _HOOK_PATIENCE)
         gpus = GpuReadings(self.cards(), self.read_pools())
         is_restarted = self.restart_peak()
         memory = self.memory()
@@ -95,7 +93,7 @@ class Meter:
         # A brief cell that mapped nothing cannot have changed what only the watchdog sees.
         is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
         latest, answer = self._link.latest, None
-        is_stale = now > self._link.answered_at + _FRESH_SECONDS
+        is_stale = latest is None or now > self._link.answered_at + _FRESH_SECONDS
         if timeline or not is_inert or is_stale or _reserved(pools) != _reserved(span.gpus.pools):
             latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
         is_exact = after.peak is not None and (span.is_peak_restarted or after.peak != before.peak)

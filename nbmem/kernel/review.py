@@ -95,10 +95,10 @@ class Review:
     def _explain(
         self, record: CellRecord, error: BaseException, alarm: Alarm | None
     ) -> Explanation | None:
-        from nbmem.kernel import explaining
-
         explanation = None
         with _EXPLAINING:
+            from nbmem.kernel import explaining
+
             if explaining.is_memory_error(error):
                 explanation = explaining.explain_error(self._session, error, record)
         if alarm and alarm.strike:

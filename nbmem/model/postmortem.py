@@ -50,3 +50,8 @@ class PostMortem(Value, Shown):
     timeline: tuple[Point, ...] = ()
     """The last minute; its seconds count up to 0."""
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def is_news(self) -> bool:
+        """An idle kernel that went down with its machine is not worth showing unasked."""
+        return self.cause != "unknown" or self.source is not None

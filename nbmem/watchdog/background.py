@@ -4,8 +4,6 @@ import threading
 import time
 from collections.abc import Callable
 
-_HUNG_SECONDS = 2.0
-
 
 class Background:
     """Runs one job on its own thread whenever asked, never twice at once."""
@@ -16,24 +14,28 @@ class Background:
         self._job = job
         self._change = threading.Condition()
         self._asked = self._done = 0
-        self._busy_since: float | None = None
+        self._busy_since = 0.0
         threading.Thread(target=self._serve, daemon=True).start()
 
     @property
     def is_idle(self) -> bool:
         return self._done == self._asked
 
+    @property
+    def busy_seconds(self) -> float:
+        return 0.0 if self.is_idle else time.monotonic() - self._busy_since
+
     def ask(self) -> None:
         with self._change:
+            if self.is_idle:
+                self._busy_since = time.monotonic()
             self._asked += 1
             self._change.notify_all()
 
-    def wait(self, deadline: float) -> bool:
-        """Whether every run that was asked for has ended. A hung job is not waited for."""
+    def wait(self, patience: float) -> None:
+        """Until idle, or until it has been busy for that long: a hung job costs one wait only."""
         with self._change:
-            if self._busy_since is not None and self._done:
-                deadline = min(deadline, self._busy_since + _HUNG_SECONDS)
-            return self._change.wait_for(lambda: self.is_idle, deadline - time.monotonic())
+            self._change.wait_for(lambda: self.is_idle, patience - self.busy_seconds)
 
     def _serve(self) -> None:
         while True:
@@ -44,5 +46,5 @@ class Background:
             with self._change:
                 self.last_end = time.monotonic()
                 self.last_cost = self.last_end - self._busy_since
-                self._done, self._busy_since = asked, None
+                self._done = asked
                 self._change.notify_all()

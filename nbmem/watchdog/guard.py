@@ -16,7 +16,7 @@ _REPEAT_SECONDS = 0.5
 class CellGuard:
     """Watches one cell. `own` is always the committed size of the kernel and its workers."""
 
-    def __init__(self, mode: GuardMode, own: int, room: Headroom) -> None:
+    def __init__(self, mode: GuardMode, now: float, own: int, room: Headroom) -> None:
         self.mode = mode
         self.strikes = 0
         # Half the room at most, so that a clean-up cell still runs when memory is nearly gone.
@@ -24,11 +24,10 @@ class CellGuard:
         self._start = own
         self._bound: int | None = None
         self._bound_start = own
-        self._habit: deque[tuple[float, int]] = deque([(-float("inf"), own)])
+        self._habit: deque[tuple[float, int]] = deque([(now, own)])
         self._counts_on_swap = has_ample_swap(room)
         self._warned: set[Reason] = set()
-        self._last_strike = (0.0, own)
-        self._highest = (0.0, own)
+        self._last_strike = self._highest = (now, own)
 
     def bind(self, bound: int | None, own: int) -> None:
         self._bound, self._bound_start, self.strikes = bound, own, 0
@@ -36,8 +35,8 @@ class CellGuard:
     def check(self, now: float, own: int, room: Headroom) -> Alarm | None:
         if own > self._highest[1] + MIB:
             self._highest = (now, own)
-        if room.available >= 2 * self.margin:
-            self._remember_habit(now, own)
+        is_roomy = room.available >= 2 * self.margin
+        self._remember_habit(now, own if is_roomy else min(own, self._habit[0][1]))
         if self._bound is not None and own - self._bound_start > self._bound:
             return self._strike(now, own, room, "bound")
         if self.mode == "off" or room.available >= self.margin:
@@ -60,9 +59,10 @@ class CellGuard:
         return max(distance / _FASTEST_GROWTH, _STEADY_PAUSE if is_steady else _SHORTEST_PAUSE)
 
     def _remember_habit(self, now: float, own: int) -> None:
-        """Keep the highest size of the last minute with room to spare, first in the queue.
+        """Keep the highest size of the last minute first in the queue.
 
-        A training loop swings up to that size all day; only going beyond it is growth.
+        A training loop swings up to that size all day; only going beyond it is growth. It may not
+        rise while room is short, or a slow leak would pass for a habit.
         """
         while self._habit and self._habit[-1][1] <= own:
             self._habit.pop()

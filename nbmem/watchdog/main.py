@@ -112,7 +112,7 @@ class Watchdog:
         self._witness.forget_line()
         self._enforcer.on_new_cell()
         own = self._size_at_last_dump = started.committed + self._tree.total
-        self._guard = started.guard and CellGuard(started.guard, own, self._room)
+        self._guard = started.guard and CellGuard(started.guard, started.since, own, self._room)
 
     def _beat(self, now: float) -> float | None:
         """The pause until the next beat; None if the kernel is dying."""
@@ -156,9 +156,8 @@ class Watchdog:
         self._recorder.sample(now, Status(Ram.under(room, resident, workers), gpus))
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
-        deadline = time.monotonic() + ask.patience
-        self._tree.refresh(deadline, is_thorough=ask.patience >= 1)
-        self._cards.refresh(deadline)
+        self._tree.refresh(ask.patience)
+        self._cards.refresh(ask.patience)
         peak = self._trace.peak(ask.since)
         return protocol.Answer(
             ask.serial,

@@ -53,7 +53,7 @@ class Recorder:
         if self._backlog:
             self._flusher.ask()
         if wait_seconds:
-            self._flusher.wait(time.monotonic() + wait_seconds)
+            self._flusher.wait(wait_seconds)
 
     def _write(self) -> None:
         batch = [self._backlog.popleft() for _ in range(len(self._backlog))]

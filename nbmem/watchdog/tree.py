@@ -45,12 +45,14 @@ class Tree:
                 self._at_measuring = (frozenset(self.sizes), resident, available)
                 self._measurer.ask()
 
-    def refresh(self, deadline: float, is_thorough: bool) -> None:
+    def refresh(self, patience: float) -> None:
         self.started = dict(self._descendants.find())
         self._follow()
-        if self.sizes and (is_thorough or self._at_measuring[0] != self.sizes.keys()):
+        if self.sizes and (
+            patience > self._measurer.last_cost * 10 or self._at_measuring[0] != self.sizes.keys()
+        ):
             self._measurer.ask()
-            self._measurer.wait(deadline)
+            self._measurer.wait(patience)
             self._follow()
 
     def _follow(self) -> None:

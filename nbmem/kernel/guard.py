@@ -102,7 +102,9 @@ class Guard:
         """Bound what the running cell adds from now on, whatever the mode; None lifts the bound."""
         if bound is not None and not self._has_signal:
             raise BadInput(f"--limit cannot be enforced here. {self.describe()}")
-        self._bound, self._start_size = bound, self._session.memory().committed
+        self._bound = bound
+        if bound is not None:
+            self._start_size = self._session.memory().committed
         self._announce()
 
     def disarm(self) -> None:

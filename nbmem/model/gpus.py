@@ -1,5 +1,6 @@
 """Readings of GPUs: the driver's view, each framework's, and the two combined."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -110,6 +111,11 @@ class Gpu(Value):
                 free = min(rest, self.device_free)
                 parts += [Slice("driver", rest - free, "unknown"), Slice("free", free, "free")]
         return tuple(parts)
+
+
+def is_unified_name(name: str | None) -> bool:
+    """Whether a GPU of this name shares the CPU's RAM."""
+    return bool(re.search(r"\b(GB10|Tegra|Orin|Xavier|Thor|Jetson)\b", name or ""))
 
 
 def card_of(device: Device, cards: Sequence[CardReading]) -> CardReading | None:

@@ -2,19 +2,17 @@
 
 import functools
 import os
-import re
 import threading
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from nbmem.model.gpus import CardReading, GpuProcess
+from nbmem.model.gpus import CardReading, GpuProcess, is_unified_name
 from nbmem.model.sizes import MIB
 from nbmem.system.files import read_text
 from nbmem.system.process import read_stat
 
 T = TypeVar("T")
 
-_UNIFIED_NAMES = r"\b(GB10|Tegra|Orin|Xavier|Thor|Jetson)\b"
 _LESS_THAN_A_CONTEXT = 64 * MIB
 
 
@@ -88,7 +86,7 @@ def _read_card(index: int, pid: int, workers: Collection[int]) -> CardReading:
         _share([pid], processes, used),
         _share(workers, processes, used) if workers else 0,
         processes,
-        bool(re.search(_UNIFIED_NAMES, name or "")),
+        is_unified_name(name),
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from nbmem.model.gpus import CardReading
-from nbmem.system import gputil, nvml
+from nbmem.system import gputil, nvml, tegra
 from nbmem.watchdog.background import Background
 
 _BUSY_SECONDS = 0.1  # NVML's figures change no faster
@@ -40,8 +40,9 @@ class Cards:
             self._reader.wait(patience)
 
     def _read(self) -> None:
-        cards = nvml.read_cards(self._pid, self._workers())
+        workers = self._workers()
+        cards = nvml.read_cards(self._pid, workers)
         if cards is None:
-            self._exist = gputil.is_usable()
-            cards = gputil.read_cards() if self._exist else ()
-        self._latest = cards
+            cards = gputil.read_cards() if gputil.is_usable() else ()
+            self._exist = gputil.is_usable() or tegra.board() is not None
+        self._latest = tegra.with_unified_memory(cards, self._pid, workers)

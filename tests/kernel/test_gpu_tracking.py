@@ -133,8 +133,8 @@ def test_where_no_framework_reports_the_drivers_figure_counts(start_gpu_notebook
     notebook.run("""
         import ctypes
         def take(mebibytes):
-            pointer = ctypes.c_void_p()
-            assert not ctypes.CDLL(None).cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(mebibytes << 20))
+            pointer, size = ctypes.c_void_p(), ctypes.c_size_t(mebibytes << 20)
+            assert not ctypes.CDLL(None).cudaMalloc(ctypes.byref(pointer), size)
     """)
     assert not notebook.run("take(2)").text
 

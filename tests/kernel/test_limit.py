@@ -17,7 +17,7 @@ def test_the_limit_bounds_what_the_cell_adds_and_says_so(notebook):
     notebook.run("%%memwatch --limit 200MB\nfits = b'x' * (100 << 20)")
 
     cell = notebook.run(
-        "%%memwatch --limit 0.2 gib\nrows = []\nfor _ in range(1000): rows.append(b'x' * (1 << 20))",
+        "%%memwatch --limit 0.2 gib\nrows = []\nfor _ in range(999): rows.append(b'x' * 2**20)",
         check=False,
     )
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -99,7 +100,8 @@ class Notebook:
             self.run("%load_ext nbmem")
 
     def _connect(self):
-        self.client = self.manager.blocking_client()
+        # jupyter_client 7 would hand the client the manager's asyncio context.
+        self.client = self.manager.client(context=zmq.Context.instance())
         self.client.start_channels()
         self.client.wait_for_ready(timeout=300)
 

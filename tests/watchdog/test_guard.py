@@ -8,7 +8,7 @@ LIMIT = 8 * GIB
 
 
 def alarms(course, mode="on", swap=0):
-    """`course` holds the kernel's and its neighbours' sizes, one pair for each tenth of a second."""
+    """`course` holds the kernel's and its neighbours' sizes, a pair for each 0.1 s."""
     rooms = [
         Headroom(LIMIT, "host", LIMIT - own - others, swap_free=swap) for own, others in course
     ]

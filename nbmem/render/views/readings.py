@@ -24,7 +24,8 @@ def gpu_block(gpu: Gpu) -> Bar:
     if gpu.unified:
         # A second bar would count the one pool twice.
         aside = "; ".join(filter(None, [gpu.name, "CPU and GPU share one pool"]))
-        return Bar(f"GPU {gpu.index}: {format_size(own)} of the RAM above", (), aside)
+        use = " shares" if own is None else f": {format_size(own)} of"
+        return Bar(f"GPU {gpu.index}{use} the RAM above", (), aside)
     if own is None and gpu.capacity is None:
         return Bar(f"GPU {gpu.index}: unknown", (), gpu.name or "the driver gives no figures")
     share = f"{format_size(own)} of " if own is not None else ""

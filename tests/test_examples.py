@@ -1,0 +1,48 @@
+"""The example notebooks tell the stories that they promise."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def play(notebook, name):
+    """Everything that nbmem showed, as text."""
+    shown = []
+    for cell in nbformat.read(EXAMPLES / name, 4).cells:
+        if cell.cell_type == "code":
+            should_fail = "raises-exception" in cell.metadata.get("tags", ())
+            ran = notebook.run(cell.source, check=not should_fail)
+            assert ran.ok != should_fail
+            shown.append(ran.text)
+    return "\n".join(shown)
+
+
+def test_the_tour_shows_a_flag_a_rerun_leak_and_a_free(start_notebook):
+    pytest.importorskip("torch")
+    notebook = start_notebook(load=False)
+
+    text = play(notebook, "tour.ipynb")
+
+    assert "MiB: `trips`" in text
+    assert "grows on each run: `losses`, now 4 items" in text
+    records = notebook.evaluate("[record.to_dict() for record in nbmem.history()]")
+    by_source = {record["source"]: record for record in records}
+    assert [flag["code"] for flag in by_source["del distances"]["findings"]] == ["still-held"]
+    freed = by_source["%nbmem free losses"]["ram"]
+    assert freed["before"] - freed["after"] > 400 << 20
+
+
+@pytest.mark.gpu
+@pytest.mark.any_gpu
+def test_the_gpu_story_runs_out_is_explained_and_recovers(start_gpu_notebook):
+    notebook = start_gpu_notebook(load=False)
+
+    text = play(notebook, "cuda_oom.ipynb")
+
+    assert "GPU 0 ran out of memory in cell 4" in text
+    assert "`losses`" in text
+    assert notebook.evaluate("nbmem.explain().causes[0]") == "live_tensors"
+    assert notebook.evaluate("torch.cuda.memory_allocated() < capacity / 10")

@@ -1,0 +1,129 @@
+import { Dialog, showDialog } from '@jupyterlab/apputils';
+import { deleteIcon, refreshIcon } from '@jupyterlab/ui-components';
+import * as React from 'react';
+
+import { formatSize } from '../format';
+import type { KernelRecord } from '../record';
+import type { Watch } from '../watch';
+import type { Holder } from '../wire';
+import { Outcome } from './Actions';
+import { IconButton, Section, Share } from './parts';
+
+interface Props {
+  watch: Watch;
+  record: KernelRecord;
+  isVisible: boolean;
+}
+
+const ROWS = 5;
+/** Measuring takes the kernel's time, so it waits for a pause in the user's work. */
+const PAUSE_MS = 1000;
+
+export function Holders(props: Props): React.ReactElement {
+  const measure = (): void => props.watch.errands.start('top');
+  const tools = <IconButton icon={refreshIcon} label="Measure again" onClick={measure} />;
+  return (
+    <Section title="Top holders" tools={tools}>
+      <List {...props} />
+    </Section>
+  );
+}
+
+function List({ watch, record, isVisible }: Props): React.ReactElement {
+  const [showsAll, setShowsAll] = React.useState(false);
+  useMeasuring(watch, record, isVisible);
+  const holders = record.holders ?? [];
+  const largest = Math.max(...holders.map(holder => holder.ram + holder.gpu));
+  const nothing = record.holders ? 'Nothing holds as much as 1 MiB.' : 'Not measured yet.';
+  return (
+    <>
+      <Outcome watch={watch} of={['top']} />
+      {holders.length === 0 && <p className="nbmem-note">{nothing}</p>}
+      <ul>
+        {holders.slice(0, showsAll ? undefined : ROWS).map((holder, position) => (
+          <Row key={position} watch={watch} holder={holder} largest={largest} />
+        ))}
+      </ul>
+      {!showsAll && holders.length > ROWS && (
+        <button className="nbmem-link nbmem-more" onClick={() => setShowsAll(true)}>
+          Show more
+        </button>
+      )}
+    </>
+  );
+}
+
+/** Measure once for each cell that moved memory after the last measurement. */
+function useMeasuring(watch: Watch, record: KernelRecord, isVisible: boolean): void {
+  const askedFor = React.useRef<number>();
+  const movedAt = Math.max(0, ...record.runs.map(run => (run.badge ? run.number : 0)));
+  const isStale = movedAt > (record.holders_number ?? -1);
+  const isDue = isStale && isVisible && !watch.isBusy && !watch.errands.isPending;
+  React.useEffect(() => {
+    if (isDue && askedFor.current !== movedAt) {
+      const timer = window.setTimeout(() => {
+        askedFor.current = movedAt;
+        watch.askQuietly('top');
+      }, PAUSE_MS);
+      return () => window.clearTimeout(timer);
+    }
+  }, [watch, isDue, movedAt]);
+}
+
+interface RowProps {
+  watch: Watch;
+  holder: Holder;
+  largest: number;
+}
+
+function Row({ watch, holder, largest }: RowProps): React.ReactElement {
+  const { ram, gpu } = holder;
+  const name = holder.name.replaceAll('`', '');
+  const ownTone = gpu > ram ? 'gpu' : 'own';
+  const place = gpu === 0 ? '' : ram * 100 < gpu ? 'GPU · ' : `${formatSize(gpu)} on GPU · `;
+  return (
+    <li className="nbmem-holder">
+      <div className="nbmem-line">
+        <code title={name}>{name}</code>
+        <span>{(holder.estimated ? '~' : '') + formatSize(ram + gpu)}</span>
+      </div>
+      <Share share={(ram + gpu) / largest} tone={holder.kind === 'variable' ? ownTone : 'hidden'} />
+      <div className="nbmem-line">
+        <span className="nbmem-note" title={holder.description}>
+          {place + holder.description.replaceAll('`', '')}
+        </span>
+        {holder.can_explain && (
+          <button
+            className="nbmem-link"
+            aria-label={`Why is ${name} held?`}
+            onClick={() => watch.errands.start('why', holder.name)}
+          >
+            why
+          </button>
+        )}
+        {holder.can_delete && (
+          <IconButton
+            icon={deleteIcon}
+            label={`Delete ${name}`}
+            onClick={() => void confirmDeletion(watch, holder)}
+          />
+        )}
+      </div>
+      {watch.errands.current?.name === holder.name && <Outcome watch={watch} of={['why']} />}
+    </li>
+  );
+}
+
+async function confirmDeletion(watch: Watch, holder: Holder): Promise<void> {
+  const { button } = await showDialog({
+    title: `Delete ${holder.name}?`,
+    body:
+      `This runs %nbmem free ${holder.name}, which deletes the variable and releases cached ` +
+      'outputs and old errors. It cannot be undone.',
+    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Delete' })],
+    defaultButton: 0,
+  });
+  if (button.accept) {
+    watch.errands.start('delete', holder.name);
+  }
+}

@@ -1,0 +1,57 @@
+import * as React from 'react';
+
+import { formatSize } from '../format';
+import { Poller } from '../poller';
+import type { Server } from '../server';
+import type { KernelRow } from '../wire';
+import { Share } from './parts';
+
+interface Props {
+  server: Server;
+  isVisible: boolean;
+  activeId: string | undefined;
+  openNotebook: (path: string) => void;
+}
+
+const POLL_MS = 3000;
+
+export function Kernels({ server, isVisible, activeId, openNotebook }: Props): React.ReactElement {
+  const [rows, setRows] = React.useState<KernelRow[] | null>(null);
+  React.useEffect(() => {
+    if (isVisible) {
+      const fetchRows = async (): Promise<void> => {
+        const reply = await server.kernels();
+        setRows(Array.isArray(reply) ? reply : null);
+      };
+      const poller = new Poller(fetchRows, () => POLL_MS);
+      poller.wake();
+      return () => poller.dispose();
+    }
+  }, [server, isVisible, activeId]);
+  if (!rows?.length) {
+    return <p className="nbmem-note">{rows ? 'No kernel is running.' : 'Not known.'}</p>;
+  }
+  const largest = Math.max(1, ...rows.map(row => (row.ram ?? 0) + (row.gpu ?? 0)));
+  return (
+    <ul>
+      {rows.map(({ id, name, notebook, ram, gpu }) => (
+        <li key={id}>
+          <button
+            className="nbmem-row nbmem-kernel"
+            title={notebook ? `Open ${notebook}` : `Kernel ${id} has no notebook`}
+            aria-current={id === activeId}
+            onClick={() => notebook && openNotebook(notebook)}
+          >
+            <span className="nbmem-line">
+              <span>{notebook?.split('/').pop() ?? `${name} (no notebook)`}</span>
+              <span>{formatSize(ram)}</span>
+            </span>
+            <Share share={(ram ?? 0) / largest} tone="own" />
+            {!!gpu && <Share share={gpu / largest} tone="gpu" />}
+            {!!gpu && <span className="nbmem-note">and {formatSize(gpu)} on GPU</span>}
+          </button>
+        </li>
+      ))}
+    </ul>
+  );
+}

@@ -1,0 +1,77 @@
+/** nbmem's sidebar, badges and status-bar item, for JupyterLab 4 and Notebook 7. */
+
+import {
+  ILayoutRestorer,
+  type JupyterFrontEnd,
+  type JupyterFrontEndPlugin,
+} from '@jupyterlab/application';
+import { ICommandPalette } from '@jupyterlab/apputils';
+import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
+import { ISettingRegistry } from '@jupyterlab/settingregistry';
+import { IStatusBar } from '@jupyterlab/statusbar';
+
+import { markCells } from './badges';
+import { addCommands, type Setting } from './commands';
+import { Monitor } from './monitor';
+import { Server } from './server';
+import { PANEL_ID, Sidebar, StatusBarItem } from './widgets';
+
+const PLUGIN_ID = 'nbmem:plugin';
+
+async function activate(
+  app: JupyterFrontEnd,
+  notebooks: INotebookTracker,
+  registry: ISettingRegistry,
+  restorer: ILayoutRestorer | null,
+  palette: ICommandPalette | null,
+  statusBar: IStatusBar | null,
+): Promise<void> {
+  const settings = await registry.load(PLUGIN_ID);
+  const isOn = (key: Setting): boolean => settings.composite[key] === true;
+  const { serverSettings, kernelspecs } = app.serviceManager;
+  const monitor = new Monitor(notebooks, new Server(serverSettings), kernelspecs);
+  const open = (): void => app.shell.activateById(PANEL_ID);
+
+  const sidebar = new Sidebar(monitor, {
+    openNotebook: path => void app.commands.execute('docmanager:open', { path }),
+    loadsEverywhere: () => isOn('loadInEveryKernel'),
+    setLoadsEverywhere: value => void settings.set('loadInEveryKernel', value),
+  });
+  app.shell.add(sidebar, 'right', { rank: 500 });
+  restorer?.add(sidebar, PANEL_ID);
+  statusBar?.registerStatusItem(PLUGIN_ID, { item: new StatusBarItem(monitor, open), rank: 3 });
+  addCommands(app, palette, monitor, settings, open);
+
+  monitor.died.connect(open);
+  monitor.changed.connect(() => monitor.active && markCells(monitor.active, isOn('showBadges')));
+
+  const load = (panel: NotebookPanel): void => {
+    if (isOn('loadInEveryKernel')) {
+      monitor.watch(panel).askQuietly('load');
+    }
+  };
+  const follow = (panel: NotebookPanel): void => {
+    load(panel);
+    // A new kernel and a restarted one both connect, before any cell of theirs is sent.
+    panel.sessionContext.connectionStatusChanged.connect(
+      (_, status) => status === 'connected' && load(panel),
+    );
+  };
+  notebooks.forEach(follow);
+  notebooks.widgetAdded.connect((_, panel) => follow(panel));
+  settings.changed.connect(() => {
+    notebooks.forEach(load);
+    monitor.changed.emit();
+  });
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: PLUGIN_ID,
+  description: 'Shows where a notebook’s memory goes, and gets it back.',
+  autoStart: true,
+  requires: [INotebookTracker, ISettingRegistry],
+  optional: [ILayoutRestorer, ICommandPalette, IStatusBar],
+  activate,
+};
+
+export default plugin;

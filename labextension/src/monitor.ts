@@ -1,0 +1,93 @@
+/** Follows the active notebook, and polls for it only as often as someone can see the result. */
+
+import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import type { KernelSpec } from '@jupyterlab/services';
+import { Signal } from '@lumino/signaling';
+
+import { Poller } from './poller';
+import type { Server } from './server';
+import { Watch } from './watch';
+
+const BUSY_MS = 200;
+const IDLE_MS = 500;
+const STATUS_BAR_MS = 2000;
+const FAILED_MS = 3000;
+/** The journal follows the kernel's own messages by a moment. */
+const LINGER_MS = 1200;
+
+export class Monitor {
+  readonly changed = new Signal<this, void>(this);
+  /** The active notebook's kernel died while it was being watched. */
+  readonly died = new Signal<this, void>(this);
+  private readonly watches = new WeakMap<NotebookPanel, Watch>();
+  private readonly poller = new Poller(
+    () => this.poll(),
+    () => this.pause(),
+  );
+  private isPanelVisible = false;
+  private stirredAt = 0;
+
+  constructor(
+    private readonly notebooks: INotebookTracker,
+    readonly server: Server,
+    private readonly specs: KernelSpec.IManager,
+  ) {
+    notebooks.currentChanged.connect(() => this.stir());
+  }
+
+  get active(): Watch | null {
+    const panel = this.notebooks.currentWidget;
+    return panel && !panel.isDisposed ? this.watch(panel) : null;
+  }
+
+  watch(panel: NotebookPanel): Watch {
+    let watch = this.watches.get(panel);
+    if (!watch) {
+      watch = new Watch(panel, this.server, this.specs);
+      watch.stirred.connect(sender => sender === this.active && this.stir());
+      this.watches.set(panel, watch);
+    }
+    return watch;
+  }
+
+  setPanelVisible(isVisible: boolean): void {
+    this.isPanelVisible = isVisible;
+    if (isVisible) {
+      this.poller.wake();
+    }
+  }
+
+  private stir(): void {
+    this.stirredAt = Date.now();
+    this.changed.emit();
+    this.poller.wake();
+  }
+
+  private async poll(): Promise<void> {
+    const watch = this.active;
+    const before = watch?.record;
+    await watch?.poll();
+    this.changed.emit();
+    if (before && watch.death && watch.death.time !== before.death?.time) {
+      this.died.emit();
+    }
+  }
+
+  private pause(): number | null {
+    const watch = this.active;
+    const isLingering = Date.now() < this.stirredAt + LINGER_MS;
+    if (!watch?.isPython) {
+      return null;
+    }
+    if (watch.failure) {
+      return this.isPanelVisible ? FAILED_MS : null;
+    }
+    if (this.isPanelVisible) {
+      return watch.isBusy || isLingering ? BUSY_MS : IDLE_MS;
+    }
+    if (isLingering) {
+      return IDLE_MS;
+    }
+    return watch.isBusy && watch.condition === 'tracking' ? STATUS_BAR_MS : null;
+  }
+}

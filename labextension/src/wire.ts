@@ -1,0 +1,86 @@
+/** What the server sends; see nbmem/server/wire.py. Sizes are bytes, times are Unix seconds. */
+
+export interface Gauge {
+  label: string;
+  used: number | null;
+  limit: number | null;
+  note: string;
+  slices: { label: string; size: number; role: string }[];
+}
+
+export type Sample = [time: number, ram: number, gpu: number | null];
+
+export type Memory = 'ram' | 'gpu';
+
+export interface StartedRun {
+  count: number | null;
+  cell_id: string | null;
+  headline: string;
+  started: number;
+}
+
+export interface Course {
+  growth: number | null;
+  peak: number;
+  exact: boolean;
+}
+
+export interface Run extends StartedRun {
+  /** Its place in the journal. */
+  number: number;
+  ended: number;
+  ram: Course;
+  gpu: Course | null;
+  flags: string[];
+  badge: string | null;
+}
+
+export interface Holder {
+  name: string;
+  kind: string;
+  description: string;
+  ram: number;
+  gpu: number;
+  frees: number;
+  estimated: boolean;
+  can_explain: boolean;
+  can_delete: boolean;
+}
+
+export interface Notice {
+  time: number;
+  title: string;
+  /** From nbmem's renderer, which escapes all of the user's text. */
+  html: string;
+}
+
+export interface Death extends Notice {
+  cell_id: string | null;
+}
+
+/** A part that is absent has not changed since the cursor. */
+export interface News {
+  state: 'tracking' | 'off' | 'not-loaded' | 'remote' | 'unreadable';
+  cursor: string;
+  /** Whether this replaces everything that was sent before. */
+  whole: boolean;
+  now: number;
+  gauges?: Gauge[];
+  samples?: Sample[];
+  runs?: Run[];
+  run_count?: number;
+  running?: StartedRun | null;
+  holders?: Holder[];
+  holders_number?: number;
+  explanation?: Notice;
+  warning?: Notice;
+  death?: Death;
+}
+
+export interface KernelRow {
+  id: string;
+  name: string;
+  notebook: string | null;
+  ram: number | null;
+  gpu: number | null;
+}

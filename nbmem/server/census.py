@@ -1,0 +1,66 @@
+"""Every running kernel by memory. The forgotten one has seldom loaded nbmem."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from nbmem.journal.latest import latest_status
+from nbmem.model.gpus import Gpu, combine
+from nbmem.render.glance import gpu_share, total
+from nbmem.server.digest import DAMAGE
+from nbmem.server.kernels import Kernel, newest_journal
+from nbmem.system import nvml
+from nbmem.system.process import ProcessReader
+from nbmem.system.workers import Descendants, measure_shares
+
+_DRIVER_SECONDS = 1.0
+
+_driver = threading.Lock()
+
+
+def census(kernels: Iterable[Kernel]) -> list[dict[str, Any]]:
+    rows = map(_row, kernels)
+    return sorted(rows, key=lambda row: (row["ram"] or 0) + (row["gpu"] or 0), reverse=True)
+
+
+def _row(kernel: Kernel) -> dict[str, Any]:
+    ram, gpus = _from_journal(kernel) or _from_outside(kernel.pid)
+    return {
+        "id": kernel.id,
+        "name": kernel.name,
+        "notebook": kernel.notebook,
+        "ram": ram,
+        "gpu": total(map(gpu_share, gpus)),
+    }
+
+
+def _from_journal(kernel: Kernel) -> tuple[int, tuple[Gpu, ...]] | None:
+    journal = newest_journal(kernel)
+    with contextlib.suppress(*DAMAGE):
+        if journal and journal.is_live and (status := latest_status(journal.path)):
+            return status.ram.tree, status.gpus
+    return None
+
+
+def _from_outside(pid: int | None) -> tuple[int | None, tuple[Gpu, ...]]:
+    if pid is None:
+        return None, ()
+    with contextlib.closing(ProcessReader(pid)) as process:
+        memory = process.read()
+    if memory is None:
+        return None, ()
+    workers = Descendants(pid).find()
+    shares = measure_shares(pid, workers) if workers else None
+    ram = memory.resident + sum(share.added for share in (shares or {}).values())
+    return ram, nvml.within(_DRIVER_SECONDS, lambda: _read_gpus(pid, workers)) or ()
+
+
+def _read_gpus(pid: int, workers: Collection[int]) -> tuple[Gpu, ...]:
+    # A hung driver keeps one thread, not one more for every poll.
+    if not _driver.acquire(timeout=_DRIVER_SECONDS / 10):
+        return ()
+    try:
+        return combine(nvml.read_cards(pid, workers) or (), ())
+    finally:
+        _driver.release()

@@ -2,21 +2,30 @@
 
 import argparse
 import ast
+import contextlib
+import io
 import keyword
+import pickle
 import threading
 import time
+import tokenize
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from nbmem import options
+from nbmem.frameworks.pytorch_history import AllocatorHistory
 from nbmem.kernel import extension, output
 from nbmem.kernel.faults import Boundary
+from nbmem.kernel.imports import ImportWatch
+from nbmem.kernel.lines.recording import LineRecording
 from nbmem.kernel.session import Session
 from nbmem.kernel.watch import Watch
 from nbmem.model.cells import CellRecord
 from nbmem.model.errors import BadInput
 from nbmem.model.findings import Finding
 from nbmem.render.views import cells
+from nbmem.system import saving
 
 
 class Memwatch:
@@ -24,24 +33,69 @@ class Memwatch:
 
     def __init__(self, session: Session, line: str) -> None:
         self._session = session
-        self._args = _parse(line)
+        self._args = args = _parse(line)
+        self._snapshot_path = saving.destination(args.snapshot) if args.snapshot else None
+        self._history = AllocatorHistory(with_stacks=bool(args.snapshot))
+        self._lines: LineRecording | None = None
+        self._running = contextlib.ExitStack()
 
-    def start(self) -> None:
+    def start(self, source: str, filename: str | None = None) -> None:
+        """`filename` is that of the cell's body, where it was compiled apart from the magic."""
         session = self._session
         if self._args.limit:
             if not (session.tracker and session.tracker.open_cell):
                 raise BadInput("--limit works only inside a cell")
             session.link.ask(time.monotonic(), patience=3)  # it may still be starting
             session.tracker.guard.bind(self._args.limit.of(session.limits.read(0).limit))
+            if filename:  # the cell that called the magic goes on afterwards
+                self._running.callback(session.tracker.guard.bind, None)
+        if self._args.lines or self._args.snapshot:
+            self._start_history()
+        if self._args.lines:
+            self._lines = LineRecording(session, source, filename)
+            self._running.callback(self._lines.stop)
+            self._lines.start()
 
     def stop(self) -> None:
         """May be called more than once."""
+        with Boundary("following lines"):
+            self._running.close()
 
     def report(self, record: CellRecord, flags: Sequence[Finding]) -> CellRecord:
+        notes = []
+        with Boundary("reading the figures for lines or a snapshot"):
+            try:
+                if self._lines:
+                    record = self._lines.add_to(record, self._history)
+                    notes += self._lines.notes
+                if self._snapshot_path:
+                    notes.append(self._save_snapshot(self._snapshot_path))
+            finally:
+                self._history.stop()
         if self._args.name and self._session.shell:
             self._session.shell.user_ns[self._args.name] = record
-        output.show(self._session, cells.report(record, flags), output.flag_actions(flags))
+        output.show(self._session, cells.report(record, flags, notes), output.flag_actions(flags))
         return record
+
+    def _start_history(self) -> None:
+        def start(taken: int = 0) -> None:
+            with Boundary("starting PyTorch's allocator history"):
+                self._history.start()
+
+        start()
+        imports = ImportWatch(lambda: 0, start)  # the cell may import PyTorch itself
+        imports.install()
+        self._running.callback(imports.remove)
+
+    def _save_snapshot(self, path: Path) -> str:
+        snapshot = self._history.snapshot()
+        if snapshot is None:
+            return "No snapshot was written: PyTorch has not used a CUDA GPU in this kernel."
+        try:
+            saving.save(path, pickle.dumps(snapshot))
+        except BadInput as error:
+            return f"No snapshot was written: {error}."
+        return f"Wrote `{path}`. Drop it on https://pytorch.org/memory_viz to explore it."
 
 
 def watch_rest_of_cell(session: Session, line: str) -> None:
@@ -52,8 +106,10 @@ def watch_rest_of_cell(session: Session, line: str) -> None:
     open_cell = session.tracker and session.tracker.open_cell
     if not open_cell or threading.current_thread() is not threading.main_thread():
         raise BadInput("this request is silent or in a subshell; use `with nbmem.watch()` there")
-    memwatch.start()
+    if open_cell.memwatch:
+        raise BadInput("a cell takes one %%memwatch; give it all the options")
     open_cell.memwatch = memwatch
+    memwatch.start(open_cell.cell.source)
 
 
 def watch_statement(
@@ -71,15 +127,22 @@ def watch_statement(
     body = compile(tree, filename, "exec")
     value = compile(ast.Expression(last.value), filename, "eval") if last else "None"
     memwatch, watch = Memwatch(session, line), Watch(statement)
-    memwatch.start()
     try:
-        with watch:
+        with watch, contextlib.ExitStack() as running:
+            running.callback(memwatch.stop)
+            memwatch.start(f"%%memwatch\n{statement}", filename)
             exec(body, shell.user_global_ns, local_names)
-            return eval(value, shell.user_global_ns, local_names)
+            result = eval(value, shell.user_global_ns, local_names)
+            return None if _ends_in_semicolon(source) else result
     finally:
         with Boundary("showing a result"):
-            memwatch.stop()
             memwatch.report(watch.record, ())
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    words = [token.string for token in tokens if token.type != tokenize.COMMENT]
+    return "".join(words).rstrip().endswith(";")
 
 
 def _parse(line: str) -> argparse.Namespace:

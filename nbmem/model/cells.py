@@ -58,9 +58,23 @@ class Point(Value):
 
 @dataclass(frozen=True, slots=True)
 class LineUse(Value):
+    """One line of source, with all that it called."""
+
     line: int
+    """As the editor numbers it."""
     growth: int
+    """Summed over its passes."""
     peak: int
+    """The most that one pass rose above where it began."""
+    gpu_growth: int | None = None
+    """Over all GPUs. None unless a framework reports."""
+    gpu_peak: int | None = None
+    gpu_peak_exact: bool = False
+    estimated: bool = False
+    """Not every pass was measured."""
+    source: str = ""
+    execution_count: int | None = None
+    """Of the cell that it stands in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +94,8 @@ class CellRecord(Value, Shown):
     findings: tuple[Finding, ...] = ()
     timeline: tuple[Point, ...] = ()
     """Kept only for `%%memwatch` and `watch()`."""
+    called_lines: tuple[LineUse, ...] = ()
+    """Like `lines`, for functions that other cells defined."""
 
     @property
     def headline(self) -> str:
@@ -90,8 +106,15 @@ class History(Values[CellRecord]):
     """The cells that ran, oldest first."""
 
     def to_dataframe(self) -> Any:
-        """One row for each cell, as a pandas DataFrame."""
-        raise NotImplementedError
+        """One row for each cell, as a pandas DataFrame. Sizes are bytes; unknown ones are NA."""
+        import pandas
+
+        from nbmem.model.table import columns
+
+        arrays = {c.name: pandas.array(c.values, dtype=c.dtype) for c in columns(self)}
+        frame = pandas.DataFrame(arrays)
+        frame["started"] = pandas.to_datetime(frame["started"], utc=True)
+        return frame
 
 
 def first_line(source: str) -> str:

@@ -19,6 +19,7 @@ from nbmem.render.blocks import (
     Verbatim,
 )
 from nbmem.render.views.findings import flag_line, worst_severity
+from nbmem.render.views.lines import line_blocks
 
 _MAX_ROWS = 25
 _MAX_COLUMNS = 80
@@ -28,7 +29,7 @@ def view(value: CellRecord | History) -> Card:
     return report(value, value.findings) if isinstance(value, CellRecord) else history(value)
 
 
-def report(record: CellRecord, flags: Sequence[Finding]) -> Card:
+def report(record: CellRecord, flags: Sequence[Finding], notes: Sequence[str] = ()) -> Card:
     ram = record.ram
     aside = [
         f"{format_size(ram.before)} → {format_size(ram.after)}",
@@ -42,13 +43,15 @@ def report(record: CellRecord, flags: Sequence[Finding]) -> Card:
         blocks.append(Prose(f"With workers: peak {format_size(record.tree_peak)} (sampled)"))
     gpus = [gpu for gpu in record.gpus if gpu.peak]
     blocks += [Prose(_gpu_summary(gpu)) for gpu in gpus]
-    if record.timeline:
+    blocks += line_blocks(record)
+    if record.timeline and not record.lines:
         end = format_seconds(record.seconds)
         points = [(point.seconds, point.ram) for point in record.timeline]
         name = "RAM with workers, sampled" if has_workers else "RAM, sampled"
         blocks.append(Chart(name, points, "start", end))
         if gpus:
             blocks.append(Chart("GPU, sampled", _gpu_points(record), "start", end, role="overhead"))
+    blocks += [Prose(note, muted=True) for note in notes]
     if flags:
         blocks += flag_line(flags).blocks
     return Card(blocks, worst_severity(flags))
@@ -80,7 +83,7 @@ def history(records: Sequence[CellRecord], max_rows: int = _MAX_ROWS) -> Card:
     if not records:
         return Card([Prose("No cell has run since `%load_ext nbmem`.")])
     count = f"{len(records):,} cell{'s' * (len(records) > 1)}"
-    shown = _most_telling(records, max_rows)
+    shown = most_telling(records, max_rows)
     blocks: list[Block] = [Heading("Memory by cell", count), *cell_charts(records), _table(shown)]
     if len(shown) < len(records):
         note = f"The {len(shown)} cells that moved most; `nbmem.history()` has them all."
@@ -93,9 +96,9 @@ def history(records: Sequence[CellRecord], max_rows: int = _MAX_ROWS) -> Card:
 def cell_charts(records: Sequence[CellRecord]) -> list[Columns]:
     """What was in use after each of the latest cells, and its peak: RAM, then GPUs if used."""
     recent = records[-_MAX_COLUMNS:]
-    ram = [Column(_label(r), r.ram.after, _ram_peak(r), bool(r.findings)) for r in recent]
+    ram = [Column(label(r), r.ram.after, ram_peak(r), bool(r.findings)) for r in recent]
     gpu = [
-        Column(_label(r), sum(g.after or 0 for g in r.gpus), _gpu_peak(r), bool(r.findings))
+        Column(label(r), sum(g.after or 0 for g in r.gpus), gpu_peak(r), bool(r.findings))
         for r in recent
     ]
     charts = [Columns("RAM after each cell, and its peak", ram)]
@@ -104,22 +107,22 @@ def cell_charts(records: Sequence[CellRecord]) -> list[Columns]:
     return charts
 
 
-def _label(record: CellRecord) -> str:
+def label(record: CellRecord) -> str:
     return "" if record.execution_count is None else str(record.execution_count)
 
 
-def _ram_peak(record: CellRecord) -> int:
+def ram_peak(record: CellRecord) -> int:
     return max(record.ram.peak, record.tree_peak or 0)
 
 
-def _gpu_peak(record: CellRecord) -> int:
+def gpu_peak(record: CellRecord) -> int:
     return sum(gpu.peak or 0 for gpu in record.gpus)
 
 
-def _most_telling(records: Sequence[CellRecord], count: int) -> list[CellRecord]:
+def most_telling(records: Sequence[CellRecord], count: int) -> list[CellRecord]:
     def movement(position: int) -> tuple[int, int]:
         record = records[position]
-        ram = _ram_peak(record) - min(record.ram.before, record.ram.after)
+        ram = ram_peak(record) - min(record.ram.before, record.ram.after)
         gpu = sum((g.peak or 0) - min(g.before or 0, g.after or 0) for g in record.gpus)
         return (ram + gpu) // MIB, position
 
@@ -138,12 +141,12 @@ def _table(records: Sequence[CellRecord]) -> Table:
 def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> list[TableCell]:
     ram = record.ram
     row: list[TableCell] = [
-        _label(record),
+        label(record),
         Verbatim(record.headline, 34),
         format_seconds(record.seconds),
         Meter(format_change(ram.growth), ram.growth / largest),
         "≥ " * (not ram.peak_exact) + format_size(ram.peak),
-        format_size(record.tree_peak) if _ram_peak(record) > ram.peak + 10 * MIB else "",
+        format_size(record.tree_peak) if ram_peak(record) > ram.peak + 10 * MIB else "",
     ]
     for index in indices:
         gpu = next((gpu for gpu in record.gpus if gpu.index == index and gpu.peak), None)

@@ -1,0 +1,83 @@
+"""Readings that are cheap enough to take at every line."""
+
+import os
+import time
+from typing import NamedTuple
+
+from nbmem import frameworks
+from nbmem.kernel.meter import Meter
+from nbmem.model.gpus import PoolReading
+from nbmem.model.sizes import MIB
+from nbmem.system.process import HAS_PROC
+
+_PAGE = os.sysconf("SC_PAGE_SIZE") if HAS_PROC else 0
+_TOO_BRIEF_FOR_A_SPIKE = 0.0004  # seconds; pages are touched at 20 GB/s at the most
+
+
+class Reading(NamedTuple):
+    time: float
+    ram: int
+    ram_peak: int
+    """Since the previous reading, as is `gpu_peak`."""
+    gpu: int
+    gpu_peak: int
+    gpu_ever: int
+    """All that was ever allocated, which bounds a peak that no counter shows."""
+
+
+class Gauge:
+    def __init__(self, meter: Meter) -> None:
+        self.has_gpu = False
+        self.counts_allocations = True
+        """Whether every framework in use tells `gpu_ever`."""
+        self._meter = meter
+        # A tenth of the cost of the file that has the high-water mark.
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if HAS_PROC else None
+        self.has_exact_peaks = meter.restart_peak()
+        self._mark = meter.memory().peak or 0
+        self._pools = frameworks.read_pools()
+        self._gpu = self._read_gpu(self._pools)
+        self._time = time.perf_counter()
+
+    def read(self, now: float) -> Reading:
+        is_brief, self._time = now - self._time < _TOO_BRIEF_FOR_A_SPIKE, now
+        if is_brief:
+            ram = peak = self.resident()
+            if self.has_exact_peaks:
+                self._lower_mark(ram, max(ram, self._mark))
+        else:
+            memory = self._meter.memory()
+            ram, mark = memory.resident, memory.peak or 0
+            peak = max(ram, mark) if self.has_exact_peaks or mark > self._mark else ram
+            self._lower_mark(ram, mark)
+        pools = frameworks.read_pools()
+        if pools or self._pools:
+            self._gpu = self._read_gpu(pools)
+        return Reading(now, ram, peak, *self._gpu)
+
+    def resident(self) -> int:
+        if self._statm is None:
+            return self._meter.memory().resident
+        return int(os.pread(self._statm, 64, 0).split()[1]) * _PAGE
+
+    def close(self) -> None:
+        if self._statm is not None:
+            os.close(self._statm)
+
+    def _lower_mark(self, ram: int, mark: int) -> None:
+        is_lowered = mark > ram + MIB // 2 and self._meter.restart_peak()
+        self._mark = ram if is_lowered else mark
+
+    def _read_gpu(self, pools: tuple[PoolReading, ...]) -> tuple[int, int, int]:
+        """The frameworks' peak counters are the user's: they tell only of a new record."""
+        records = {(pool.framework, pool.device.ordinal): pool.peak for pool in self._pools}
+        live = ever = excess = 0
+        for pool in pools:
+            live += pool.allocated
+            ever += pool.ever_allocated or 0
+            if pool.peak and pool.peak > (records.get((pool.framework, pool.device.ordinal)) or 0):
+                excess = max(excess, pool.peak - pool.allocated)
+            self.has_gpu = True
+            self.counts_allocations &= pool.ever_allocated is not None
+        self._pools = pools
+        return live, live + excess, ever

@@ -1,0 +1,167 @@
+"""Books changes in memory under the lines that were running. A line includes what it calls."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from nbmem.kernel.lines.gauge import Reading
+from nbmem.model.sizes import KIB, MIB
+
+_HOT_PASSES = 32
+_HOT_SECONDS = 0.0005
+_JUMP = 4 * MIB
+_NOISE = 8 * KIB
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    number: int
+    text: str
+    passes: int = 0
+    seconds: float = 0.0
+    growth: int = 0
+    peak: int = 0
+    gpu_growth: int = 0
+    gpu_peak: int = 0
+    gpu_ceiling: int = 0
+    """The most that one pass allocated, whether or not it was all alive at once."""
+    gpu_window: tuple[float, float] = (0.0, 0.0)
+    """When that pass ran."""
+    estimated: bool = False
+
+    @property
+    def is_hot(self) -> bool:
+        """Run so often, and so briefly, that measuring every pass would slow it."""
+        return self.passes >= _HOT_PASSES and self.seconds < self.passes * _HOT_SECONDS
+
+
+Chain = tuple[Line, ...]
+"""A running line, then the lines that called it."""
+
+
+@dataclass(slots=True)
+class _Pass:
+    start: Reading
+    ram_peak: int
+    gpu_peak: int
+
+
+class Ledger:
+    def __init__(self, reading: Reading) -> None:
+        self.chain: Chain = ()
+        self._latest = reading
+        self._open: dict[Line, _Pass] = {}
+        # Growth in a hot loop that was not followed line by line is shared out later, in the
+        # proportions seen in the passes that were.
+        self._seen_ram: Counter[Chain] = Counter()
+        self._seen_gpu: Counter[Chain] = Counter()
+        self._owed_ram = self._owed_gpu = 0
+        self._loop: Chain = ()
+
+    def advance(self, reading: Reading) -> None:
+        """What has changed since the last reading is the running lines' doing."""
+        latest = self._latest
+        if reading.ram != latest.ram:
+            self._seen_ram[self.chain] += reading.ram - latest.ram
+        if reading.gpu != latest.gpu:
+            self._seen_gpu[self.chain] += reading.gpu - latest.gpu
+        self._move_to(reading)
+
+    def switch(self, chain: Chain) -> None:
+        """From the last reading on, these lines are running."""
+        if chain and not chain[0].passes:
+            self.settle()  # new ground: the proportions of an earlier loop no longer hold
+        latest = self._latest
+        for line in [line for line in self._open if line not in chain]:
+            self._close(line, self._open.pop(line))
+        for line in chain:
+            if line not in self._open:
+                line.passes += 1
+                self._open[line] = _Pass(latest, latest.ram, latest.gpu)
+        self.chain = chain
+
+    def book_late(self, ended: Chain, ram: int) -> None:
+        """Growth during the bookkeeping itself belongs to the lines that have just ended.
+
+        A line that keeps a small object takes the block that these calls had been borrowing, and
+        so leaves it to them to touch a new page.
+        """
+        if late := ram - self._latest.ram:
+            earlier, self._latest = self._latest, self._latest._replace(ram=ram)
+            self._seen_ram[ended] += late
+            for line in set(ended) - self._open.keys():
+                line.growth += late
+            for running in self._open.values():
+                if running.start is earlier:
+                    running.start = self._latest
+
+    def leave_loop_unwatched(self) -> None:
+        """Hot lines are no longer followed. The lines that called them stay open."""
+        self._loop = tuple(line for line in self.chain if line.is_hot) or self._loop
+        self.switch(tuple(line for line in self.chain if not line.is_hot))
+
+    def is_jump(self, reading: Reading) -> bool:
+        """Whether more has moved than the unwatched loop's steady course explains."""
+        latest = self._latest
+        moved = max(reading.ram_peak - latest.ram, latest.ram - reading.ram)
+        steady = sum(abs(size) for chain, size in self._seen_ram.items() if _is_hot(chain))
+        return moved > _JUMP + steady
+
+    def owe(self, reading: Reading) -> None:
+        """What has changed since the last reading is the unwatched loop's doing."""
+        self._owed_ram += reading.ram - self._latest.ram
+        self._owed_gpu += reading.gpu - self._latest.gpu
+        self._move_to(reading)
+
+    def blame(self, chain: Chain, reading: Reading) -> None:
+        """What has changed since the last reading is put down to lines that were not followed."""
+        for line in chain:
+            line.estimated |= line not in self._open
+        self.switch(chain)
+        self._move_to(reading)
+
+    def settle(self) -> None:
+        for line, share in self._shares(self._seen_ram, self._owed_ram):
+            line.growth += share
+        for line, share in self._shares(self._seen_gpu, self._owed_gpu):
+            line.gpu_growth += share
+        self._seen_ram.clear()
+        self._seen_gpu.clear()
+        self._owed_ram = self._owed_gpu = 0
+
+    def _shares(self, seen: Counter[Chain], owed: int) -> list[tuple[Line, int]]:
+        if not owed:
+            return []
+        weights = {
+            chain: size for chain, size in seen.items() if size * owed > 0 and _is_hot(chain)
+        }
+        # Any line may happen to touch a page or two for the interpreter.
+        clear = {chain: size for chain, size in weights.items() if abs(size) > _NOISE}
+        weights = clear or weights or {self._loop: 1}
+        total = sum(weights.values())
+        shares = []
+        for chain, weight in weights.items():
+            for line in filter(lambda line: line.is_hot, set(chain)):
+                line.estimated = True
+                shares.append((line, owed * weight // total))
+        return shares
+
+    def _move_to(self, reading: Reading) -> None:
+        self._latest = reading
+        for running in self._open.values():
+            running.ram_peak = max(running.ram_peak, reading.ram_peak)
+            running.gpu_peak = max(running.gpu_peak, reading.gpu_peak)
+
+    def _close(self, line: Line, finished: _Pass) -> None:
+        start, end = finished.start, self._latest
+        line.seconds += end.time - start.time
+        line.growth += end.ram - start.ram
+        line.peak = max(line.peak, finished.ram_peak - start.ram)
+        if finished.gpu_peak or end.gpu_ever:
+            line.gpu_growth += end.gpu - start.gpu
+            line.gpu_peak = max(line.gpu_peak, finished.gpu_peak - start.gpu)
+            if (ceiling := end.gpu_ever - start.gpu_ever) >= line.gpu_ceiling:
+                line.gpu_ceiling, line.gpu_window = ceiling, (start.time, end.time)
+
+
+def _is_hot(chain: Chain) -> bool:
+    return bool(chain) and chain[0].is_hot

@@ -1,0 +1,218 @@
+"""Follows a cell line by line, within a budget of time.
+
+When hot lines have used up the budget, the profiler naps: it no longer hears them, and takes a
+reading every few milliseconds instead. It wakes when it has earned more time, or at a new line.
+"""
+
+import dis
+import time
+import traceback
+from collections.abc import Callable
+from inspect import CO_COROUTINE
+from types import CodeType, FrameType
+
+from nbmem.kernel import faults
+from nbmem.kernel.lines import monitoring
+from nbmem.kernel.lines.events import Source
+from nbmem.kernel.lines.gauge import Gauge
+from nbmem.kernel.lines.ledger import Chain, Ledger, Line
+from nbmem.kernel.lines.listings import Excerpt, Listings, is_statement
+from nbmem.kernel.lines.ticker import Ticker
+from nbmem.kernel.lines.tracing import Tracing
+
+_SHARE = 0.03  # of the cell's time
+_MAX_CREDIT = 0.02  # seconds; a cell begins with this much
+_WAKING_CREDIT = 0.001
+# A long loop of plain Python may be slowed more, and its small objects need more samples.
+_PLAIN_LINE_SECONDS = 3e-6
+_PLAIN_LINE_DISCOUNT = 0.05
+
+
+class Profiler:
+    def __init__(self, listings: Listings, gauge: Gauge) -> None:
+        self.is_complete = True
+        self._listings = listings
+        self._gauge = gauge
+        self._source: Source = (monitoring.Monitoring if monitoring.IS_AVAILABLE else Tracing)(self)
+        self._ticker = Ticker(self._on_tick)
+        self._idle_since = time.perf_counter()
+        self._ledger = Ledger(gauge.read(self._idle_since))
+        self._credit = _MAX_CREDIT
+        self._is_busy = self._is_napping = self._has_napped = self._is_in_loop = False
+        self._awaiting: Chain = ()
+        """The cell's own line, while it waits for other tasks."""
+        self._unheard: list[Line] = []
+        self._operator_lines: dict[CodeType, list[Line]] = {}
+
+    def start(self, frame: FrameType) -> None:
+        self._source.start(frame)
+
+    def detach(self) -> None:
+        self._is_busy = True
+        self._ticker.close()
+        self.is_complete &= self._source.stop()
+
+    def finish(self) -> None:
+        """After `detach`."""
+        if self.is_complete and self._is_napping:
+            self._catch_up(())
+        self._ledger.switch(())
+        self._ledger.settle()
+
+    def follows(self, frame: FrameType) -> bool:
+        return self._listings.excerpt(frame) is not None
+
+    def on_line(self, frame: FrameType) -> bool:
+        __tracebackhide__ = True
+        return self._handle(self._enter_line, frame)
+
+    def on_exit(self, frame: FrameType, value: object) -> bool:
+        __tracebackhide__ = True
+        code = frame.f_code
+        is_awaiting = value is not None and code.co_flags & CO_COROUTINE and is_statement(code)
+        return self._handle(self._await if is_awaiting else self._leave_frame, frame)
+
+    def on_overhead(self, frame: FrameType, seconds: float) -> None:
+        self._credit -= seconds
+        self._handle(self._nap_if_spent, frame)
+
+    def on_statement_end(self) -> None:
+        self._handle(self._leave_statement, None)
+
+    def _on_tick(self, frame: FrameType | None) -> None:
+        self._handle(self._sample, frame)
+
+    def _handle(self, step: Callable[..., bool], frame: FrameType | None) -> bool:
+        """The hook boundary. It also keeps the budget, and keeps a tick out of another step."""
+        __tracebackhide__ = True
+        if self._is_busy or not self.is_complete:
+            return self.is_complete
+        self._is_busy = True
+        began = time.perf_counter()
+        gap = began - self._idle_since
+        self._credit = min(_MAX_CREDIT, self._credit + gap * _SHARE)
+        try:
+            return step(frame)
+        except Exception as error:
+            if not _is_own_fault(error):
+                raise
+            self.is_complete = False
+            faults.report("following lines", f"{type(error).__name__}: {error}")
+            return False
+        finally:
+            self._idle_since = time.perf_counter()
+            cost = self._idle_since - began
+            if self._has_napped and gap < _PLAIN_LINE_SECONDS:
+                cost *= _PLAIN_LINE_DISCOUNT
+            self._credit = max(-_WAKING_CREDIT, self._credit - cost)
+            self._is_busy = False
+
+    def _enter_line(self, frame: FrameType) -> bool:
+        chain = self._chain(frame)
+        is_hot = bool(chain) and chain[0].is_hot
+        if self._is_napping and is_hot:
+            return False
+        self._step(chain, frame)
+        if is_hot:
+            self._nap_if_spent(frame)
+        return True
+
+    def _leave_frame(self, frame: FrameType) -> bool:
+        if is_statement(frame.f_code):
+            self._awaiting = ()
+        elif self._is_napping and (chain := self._chain(frame)) and chain[0].is_hot:
+            return False
+        self._step(self._chain(frame.f_back), frame)
+        return True
+
+    def _await(self, frame: FrameType) -> bool:
+        self._awaiting = self._listings.chain(frame)
+        return True
+
+    def _leave_statement(self, frame: None) -> bool:
+        self._awaiting = ()
+        self._step((), None)
+        return True
+
+    def _chain(self, frame: FrameType | None) -> Chain:
+        chain = self._listings.chain(frame)
+        if self._awaiting and frame and is_statement(frame.f_code):
+            self._awaiting = ()
+        return chain + self._awaiting
+
+    def _step(self, chain: Chain, frame: FrameType | None) -> None:
+        ended = self._ledger.chain
+        if self._is_napping:
+            self._catch_up(())
+            self._wake(frame)
+        else:
+            self._ledger.advance(self._gauge.read(time.perf_counter()))
+        self._ledger.switch(chain)
+        if ended and ended[0].is_hot:
+            self._ledger.book_late(ended, self._gauge.resident())
+
+    def _nap_if_spent(self, frame: FrameType) -> bool:
+        if self._credit < 0 and self._source.may_nap and self._ticker.start():
+            self._is_napping = self._has_napped = True
+            self._is_in_loop = any(line.is_hot for line in self._ledger.chain)
+            self._ledger.leave_loop_unwatched()
+            self._source.nap(frame)
+            if not self._source.hears_rare_lines and (excerpt := self._listings.excerpt(frame)):
+                self._unheard = self._lines_with_operators(frame.f_code, excerpt)
+        return True
+
+    def _wake(self, frame: FrameType | None) -> None:
+        self._is_napping, self._unheard = False, []
+        self._ticker.pause()
+        self._source.wake(frame)
+
+    def _sample(self, frame: FrameType | None) -> bool:
+        if self._is_napping:
+            chain = self._chain(frame)
+            is_new = bool(chain) and not chain[0].is_hot and chain[0] not in self._ledger.chain
+            self._catch_up(chain)
+            if is_new or self._credit > _WAKING_CREDIT:
+                self._ledger.switch(chain)
+                self._wake(frame)
+            else:
+                self._is_in_loop |= any(line.is_hot for line in chain)
+                self._ledger.leave_loop_unwatched()
+        return True
+
+    def _catch_up(self, found: Chain) -> None:
+        """Book what changed during a nap. `found` is where a tick has found the cell."""
+        ledger, reading = self._ledger, self._gauge.read(time.perf_counter())
+        if self._is_in_loop and not ledger.is_jump(reading):
+            ledger.owe(reading)
+            return
+        # A tick is handled after the call that delayed it, so still on the guilty line. An
+        # operator, as in `[0] * n`, lets the line end first.
+        is_rare = bool(found) and not found[0].is_hot and found[0] not in ledger.chain
+        suspects = [line for line in self._unheard if not line.is_hot]
+        if suspects and not is_rare:
+            found = (min(suspects, key=lambda line: line.passes), *ledger.chain)
+        if found or ledger.chain:
+            ledger.blame(found or ledger.chain, reading)
+        else:
+            ledger.owe(reading)
+
+    def _lines_with_operators(self, code: CodeType, excerpt: Excerpt) -> list[Line]:
+        if code not in self._operator_lines:
+            lines, line = [], None
+            starts = dict(dis.findlinestarts(code))
+            for instruction in dis.get_instructions(code):
+                if instruction.offset in starts:
+                    line = excerpt.line(starts[instruction.offset])
+                if line and instruction.opname.startswith(("BINARY_", "INPLACE_", "DELETE_")):
+                    lines.append(line)
+            self._operator_lines[code] = lines
+        return self._operator_lines[code]
+
+
+def _is_own_fault(error: Exception) -> bool:
+    """The guard and the user's signal handlers raise here too, and their errors are the cell's."""
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    is_exhaustion = isinstance(error, (MemoryError, RecursionError))
+    return not is_exhaustion and all(name.startswith("nbmem.") for name in modules)

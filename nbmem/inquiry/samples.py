@@ -1,0 +1,31 @@
+"""The watchdog's samples, read back from a journal for a report or a budget."""
+
+from collections.abc import Iterable, Sequence
+
+from nbmem.journal.entries import Entry
+from nbmem.model.cells import Point
+from nbmem.model.readings import Status
+from nbmem.model.report import Sample
+
+_MAX_POINTS = 600
+
+
+def samples_in(entries: Iterable[Entry]) -> list[Sample]:
+    return [Sample(e.time, Status.from_dict(e.data)) for e in entries if e.kind == "sample"]
+
+
+def timeline(samples: Sequence[Sample]) -> tuple[Point, ...]:
+    """Seconds count from the first sample. Thinning keeps each stretch's highest figures."""
+    points = [_point(sample, samples[0].time) for sample in samples]
+    step = len(points) // _MAX_POINTS + 1
+    return tuple(_highest(points[i : i + step]) for i in range(0, len(points), step))
+
+
+def _point(sample: Sample, start: float) -> Point:
+    live = [gpu.live for gpu in sample.status.gpus if gpu.live is not None]
+    return Point(round(sample.time - start, 3), sample.status.ram.tree, sum(live) if live else None)
+
+
+def _highest(points: Sequence[Point]) -> Point:
+    gpu = max((point.gpu for point in points if point.gpu is not None), default=None)
+    return Point(points[0].seconds, max(point.ram for point in points), gpu)

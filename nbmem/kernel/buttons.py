@@ -20,23 +20,31 @@ _MAX_ROWS = 30
 _MAX_BUTTONS = 3
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
-_rows: deque[list[Any]] = deque()
+_rows: deque[Any] = deque()
 
 
 def show(session: Session, actions: Sequence[str]) -> None:
     """One button for each action, such as `free model`; its result appears beneath."""
     result = ipywidgets.HTML(layout={"margin": "0"})
     buttons = [_button(session, action, result) for action in actions[:_MAX_BUTTONS]]
-    row = ipywidgets.HBox(buttons)
-    box = ipywidgets.VBox([row, result])
-    # With empty text, a saved notebook shows nothing where the buttons were.
-    view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
-    display({_WIDGET: view, "text/plain": ""}, raw=True)
-    _rows.append([*buttons, result, row, box])
+    _rows.append(ipywidgets.VBox([ipywidgets.HBox(buttons), result]))
+    display_widget(_rows[-1])
     if len(_rows) > _MAX_ROWS:
-        for widget in _rows.popleft():
-            for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
-                part.close()
+        close_widget(_rows.popleft())
+
+
+def display_widget(widget: Any, text: str = "") -> None:
+    """`text` is what a saved notebook shows in its place."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    display({_WIDGET: view, "text/plain": text}, raw=True)
+
+
+def close_widget(widget: Any) -> None:
+    """With its parts, which ipywidgets would otherwise keep for ever."""
+    for child in getattr(widget, "children", ()):
+        close_widget(child)
+    for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
+        part.close()
 
 
 def on_main_thread(session: Session, action: Callable[[], object]) -> None:
@@ -53,7 +61,8 @@ def _button(session: Session, action: str, result: Any) -> Any:
     button = ipywidgets.Button(
         description=f"Delete {', '.join(args.names)}" if args.names else label,
         tooltip=f"%nbmem {action}",
-        layout={"width": "auto", "height": "24px", "margin": "0 6px 2px 0"},
+        layout={"width": "auto", "margin": "0 6px 2px 0"},
+        style={"button_color": "rgba(139,148,158,0.14)"},
     )
     free = functools.partial(_free, args.names, args.figures, result)
     button.on_click(lambda _: on_main_thread(session, free))

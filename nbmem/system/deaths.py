@@ -10,6 +10,7 @@ from nbmem.system.cgroups import Cgroup
 from nbmem.system.files import read_figures, read_text
 from nbmem.system.process import read_stat
 
+_SYS_PIDFD_OPEN = 434
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8
 
@@ -22,9 +23,13 @@ def count_oom_kills(cgroups: Sequence[Cgroup]) -> int | None:
 
 def open_exit_notice(pid: int) -> int | None:
     """A descriptor that becomes readable when the process ends, where Linux offers one."""
-    with contextlib.suppress(OSError, AttributeError):
-        return os.pidfd_open(pid)
-    return None
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    # Not `os.pidfd_open`, which conda's Python is built without.
+    descriptor: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return descriptor if descriptor >= 0 else None
 
 
 def read_wait_status(pid: int, started: float | None, notice: int | None) -> int | None:

@@ -5,6 +5,8 @@ import pytest
 from nbmem.model.sizes import MIB
 from tests.rigs.notebook import Notebook
 
+pytestmark = pytest.mark.xdist_group("magics")
+
 
 @pytest.fixture(scope="module")
 def notebook(tmp_path_factory):
@@ -16,7 +18,7 @@ def notebook(tmp_path_factory):
 def test_memwatch_always_reports_with_a_chart(notebook):
     cell = notebook.run("%%memwatch -o record\nlen(b'x' * (80 << 20))")
 
-    assert "+80 MiB" in cell.text
+    assert "RAM unchanged, peak" in cell.text
     assert "<svg" in cell.html
     ram = notebook.evaluate("record.to_dict()")["ram"]
     assert ram["peak"] - ram["before"] == pytest.approx(80 * MIB, abs=3 * MIB)

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import queue
 import re
 import sys
 import textwrap
@@ -11,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
-import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -100,8 +100,7 @@ class Notebook:
             self.run("%load_ext nbmem")
 
     def _connect(self):
-        # jupyter_client 7 would hand the client the manager's asyncio context.
-        self.client = self.manager.client(context=zmq.Context.instance())
+        self.client = self.manager.blocking_client()
         self.client.start_channels()
         self.client.wait_for_ready(timeout=300)
 
@@ -122,7 +121,7 @@ class Notebook:
 
     def finish(self, request):
         messages = self._outputs(request)
-        return Cell(self._next(self.client.shell_channel, request)["content"], messages)
+        return Cell(self._next(self.client.get_shell_msg, request)["content"], messages)
 
     def run(self, source, *, check=True, **options):
         """Run a cell. Unless `check` is off, it must succeed and nbmem must report no fault."""
@@ -178,19 +177,21 @@ class Notebook:
     def _outputs(self, request):
         messages = []
         while True:
-            message = self._next(self.client.iopub_channel, request)
+            message = self._next(self.client.get_iopub_msg, request)
             if message["content"].get("execution_state") == "idle":
                 return messages
             messages.append(message)
 
-    def _next(self, channel, request):
+    def _next(self, receive, request):
         while True:
-            if channel.socket.poll(200):
-                message = channel.get_msg(timeout=1)
+            try:
+                message = receive(timeout=0.2)
+            except queue.Empty:
+                if not self.manager.is_alive():
+                    raise KernelDied from None
+            else:
                 if message["parent_header"].get("msg_id") == request:
                     return message
-            elif not self.manager.is_alive():
-                raise KernelDied
 
 
 def wait_until(condition, seconds=10):

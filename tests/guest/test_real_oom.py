@@ -1,0 +1,139 @@
+"""The guard and post-mortems against a real OOM killer. Each guest boots once, for all its cases."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nbmem.inquiry import postmortem
+from nbmem.journal import store
+from tests.guest.scenarios import HARMLESS, RUNAWAYS
+
+pytestmark = [pytest.mark.guest, pytest.mark.timeout(3600), pytest.mark.xdist_group("guest")]
+
+ROOT = Path(__file__).parents[2]
+GUESTS = {
+    "cgroup": ["--ram", "1500M", "--cgroup-limit", "700M"],
+    "global": ["--ram", "900M"],
+    "swap": ["--ram", "1G", "--cgroup-limit", "400M", "--swap", "1G"],
+    "group": ["--ram", "1G", "--cgroup-limit", "400M", "--oom-group"],
+}
+REPRESENTATIVE = {
+    ("cgroup", "guarded: python loop"),
+    ("cgroup", "guarded: one-hot"),
+    ("cgroup", "guarded: swallowing loop"),
+    ("cgroup", "guarded: loop in C"),
+    ("cgroup", "guarded: growing workers"),
+    ("cgroup", "guarded: cross merge"),
+    ("cgroup", "harmless: 80% of the limit"),
+    ("cgroup", "harmless: untouched zeros"),
+    ("cgroup", "neighbour"),
+    ("cgroup", "unguarded: python loop"),
+}
+
+
+def cases(guests, scenarios):
+    return pytest.mark.parametrize(
+        ("guest", "scenario"),
+        [
+            pytest.param(*case, marks=[] if case in REPRESENTATIVE else pytest.mark.exhaustive)
+            for case in ((guest, scenario) for guest in guests for scenario in scenarios)
+        ],
+    )
+
+
+@pytest.fixture(scope="module")
+def boot(request, tmp_path_factory):
+    """Runs every selected scenario of a guest, and returns the folder that it wrote."""
+    selected = [
+        item.callspec.params for item in request.session.items if item.module is request.module
+    ]
+
+    @functools.cache
+    def run(guest):
+        out = tmp_path_factory.mktemp(guest)
+        scenarios = dict.fromkeys(case["scenario"] for case in selected if case["guest"] == guest)
+        box = [
+            ROOT / "tests/rigs/smallbox/smallbox",
+            *GUESTS[guest],
+            "--timeout",
+            "3500",
+            "--out",
+            out,
+        ]
+        command = [sys.executable, "-m", "tests.guest.scenarios", *scenarios]
+        subprocess.run([*box, "--", *command], cwd=ROOT)
+        return out
+
+    return run
+
+
+@pytest.fixture
+def seen(boot, guest, scenario):
+    result = json.loads((boot(guest) / "results.json").read_text())[scenario]
+    assert result, "the kernel survived"
+    assert "failure" not in result, result["failure"]
+    return result
+
+
+@cases(["cgroup", "global"], [f"harmless: {name}" for name in HARMLESS])
+def test_harmless_work_raises_no_alarm(seen):
+    assert (seen["error"], seen["printed"]) == (None, "")
+    assert set(seen["codes"]) <= {"grew", "spiked", "near-limit"}
+
+
+@cases(["cgroup", "global"], ["neighbour"])
+def test_a_steady_run_is_warned_not_stopped_when_a_neighbour_takes_the_ram(seen):
+    assert seen["error"] is None
+    assert "neighbour-took-ram" in seen["codes"]
+    assert "it is not this cell that grows" in seen["text"]
+
+
+@cases(["cgroup", "global"], [f"guarded: {name}" for name in RUNAWAYS])
+def test_the_kernel_survives_a_runaway_cell_with_its_variables(seen, scenario):
+    assert seen["error"] in ("GuardMemoryError", "MemoryError", "GuardInterrupt")
+    assert seen["codes"][0] == "guard-stopped"
+    assert (seen["precious"], seen["large_cell_ran"]) == (42, True)
+    assert "hit a fault" not in seen["printed"]
+    assert " at line " in seen["text"]
+    if "one-hot" in scenario:
+        assert " at once; " in seen["text"]
+        assert " was left" in seen["text"]
+    if "cross merge" in scenario:
+        assert "merge" in " ".join(seen["codes"])
+
+
+@cases(["cgroup", "global"], [f"unguarded: {name}" for name in RUNAWAYS])
+def test_without_the_guard_it_dies_and_the_next_kernel_says_why(seen, guest, scenario):
+    assert (seen["cause"], seen["certainty"]) == ("oom_kill", "confirmed")
+    assert f"ran out of RAM in cell {seen['execution_count']}" in seen["greeting"]
+    assert (
+        seen["source"].splitlines()[0] == RUNAWAYS[scenario.partition(": ")[2]][1].splitlines()[0]
+    )
+    assert (seen["limit"] == 700 << 20) == (guest == "cgroup")
+    if "python loop" in scenario:
+        assert seen["line"] in (2, 3)
+
+
+@cases(["cgroup", "global"], ["worker_then_kill"])
+def test_a_workers_oom_kill_is_not_blamed_for_a_later_kill(seen):
+    assert (seen["worker"], seen["cause"]) == (-9, "killed")
+
+
+@cases(["swap"], ["swapping"])
+def test_with_ample_swap_the_guard_only_warns(seen):
+    assert seen["error"] is None
+    assert "ram-nearly-gone" in seen["codes"]
+
+
+@cases(["group"], ["unguarded: python loop"])
+def test_after_a_group_kill_the_journal_alone_says_likely(boot, guest, scenario):
+    [journal] = store.journals(within=boot(guest))
+
+    report = postmortem.of_journal(journal)
+
+    assert (report.cause, report.certainty) == ("oom_kill", "likely")
+    assert report.source == RUNAWAYS["python loop"][1]

@@ -162,15 +162,15 @@ def _process_limit(failure: GpuFailure) -> Finding:
 
 def _request_too_large(failure: GpuFailure) -> Finding:
     requested = failure.requested or 0
-    evidence = (
-        f"A single block of {format_size(requested)} cannot fit in {format_size(failure.whole)} "
-        "beside the context, whatever is freed."
-    )
-    pieces = requested // max(failure.free or 0, failure.whole // 4, 1) + 1
-    remedies = [Remedy(f"Compute that step in at least {pieces:,} chunks.")]
+    room = f"{format_size(failure.whole)} beside the context" if failure.whole else "any device"
+    evidence = f"One block of {format_size(requested)} cannot fit in {room}, whatever is freed."
+    remedies = []
     if requested > 4 * failure.whole:
         mistake = "an unintended broadcast, such as `(n, 1)` against `(n,)`, or an n × n matrix"
-        remedies.insert(0, Remedy(f"Check the shapes on the failing line for {mistake}."))
+        remedies.append(Remedy(f"Check the shapes on the failing line for {mistake}."))
+    if failure.whole:
+        pieces = requested // max(failure.free or 0, failure.whole // 4, 1) + 1
+        remedies.append(Remedy(f"Compute that step in at least {pieces:,} chunks."))
     title = "One request is larger than the GPU"
     return Finding("request-too-large", title, (evidence,), tuple(remedies), "error")
 

@@ -12,6 +12,7 @@ from nbmem.model.sizes import GIB, MIB, format_size
 # Shares of the card. A holder below _NOTABLE is never blamed. One above _LARGE comes first if the
 # request would fit without it. Once tensors pass _FULL, no allocator setting helps for long.
 _NOTABLE, _LARGE, _FULL = 0.10, 1 / 3, 0.80
+_NO_DEVICE_HAS = 1024 * GIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class GpuFailure:
         if "process_used" not in message.facts:
             itself = presumed_self(message.processes, fact("reserved", 0))
         return cls(
-            fact("requested"),
+            fact("requested", message.extras.get("at_least")),
             fact("capacity"),
             fact("free"),
             fact("allocated"),
@@ -106,7 +107,7 @@ class GpuFailure:
 
 def rank_causes(failure: GpuFailure) -> tuple[Cause, ...]:
     """Primary first. Empty where the figures decide nothing."""
-    if _can_never_fit(failure):
+    if can_never_fit(failure):
         return ("request_too_large",)
     if failure.allocated is None or not failure.whole:
         return ()
@@ -163,10 +164,10 @@ def had_room(requested: int, free: int, capacity: int | None) -> bool:
     return free - requested > max(128 * MIB, (capacity or 0) // 20)
 
 
-def _can_never_fit(failure: GpuFailure) -> bool:
+def can_never_fit(failure: GpuFailure) -> bool:
     capacity = failure.allowed if failure.backend == "mps" else failure.capacity
     if failure.requested is None or capacity is None:
-        return False
+        return (failure.requested or 0) > _NO_DEVICE_HAS
     overhead = failure.rest if failure.outside is None else failure.outside
     return failure.requested > capacity - min(overhead, failure.context_allowance)
 

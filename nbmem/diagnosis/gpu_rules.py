@@ -12,7 +12,7 @@ _PROBE = Remedy(
     "!nbmem doctor --probe",
     cost="briefly takes the free GPU memory",
 )
-_LARGE_ON_CPU = 32 * MIB
+LARGE_ON_CPU = 32 * MIB
 
 
 def unified_memory(machine: Machine) -> Finding | None:
@@ -159,7 +159,7 @@ def _describe(
 
 
 def gpu_unused(machine: Machine) -> Finding | None:
-    large = [item for item in machine.on_cpu if item.size >= _LARGE_ON_CPU]
+    large = [item for item in machine.on_cpu if item.size >= LARGE_ON_CPU]
     if not large or not machine.cards:
         return None
     names = ", ".join(f"`{item.name}` ({format_size(item.size)})" for item in large[:4])

@@ -113,15 +113,17 @@ def virtual_size(machine: Machine) -> Finding | None:
     """Harmless, unless something limits address space."""
     victims = machine.kills.victims if machine.kills else ()
     inflated = [process for process in (*machine.processes, *victims) if _is_inflated(process)]
-    if not inflated:
+    if not inflated and not machine.has_opencl:
         return None
-    process = max(inflated, key=lambda process: process.virtual or 0)
     figures = (
-        f"`{process.name}` has a virtual size (`total-vm`, VIRT) of "
-        f"{format_size(process.virtual)}, and {format_size(process.resident)} in RAM. CUDA and "
-        "OpenCL reserve addresses by the tens of GiB at their first call, with no memory "
+        "CUDA and OpenCL reserve addresses by the tens of GiB at their first call, with no memory "
         "behind them."
     )
+    if process := max(inflated, key=lambda process: process.virtual or 0, default=None):
+        figures = (
+            f"`{process.name}` has a virtual size (`total-vm`, VIRT) of "
+            f"{format_size(process.virtual)}, and {format_size(process.resident)} in RAM. {figures}"
+        )
     if machine.address_limit:
         why = f"But `ulimit -v` allows {format_size(machine.address_limit)}, and counts them."
         remedy = Remedy("Start Jupyter with `ulimit -v unlimited`, and limit RAM with a cgroup.")

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nbmem.diagnosis.causes import GpuFailure
+from nbmem.diagnosis.cause_findings import cause_findings
+from nbmem.diagnosis.causes import GpuFailure, can_never_fit
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.message import Message, Topic
 from nbmem.model.sizes import format_size
@@ -14,7 +15,6 @@ _RUN_LIVE = Remedy(
     "%load_ext nbmem",
 )
 _WHO_HOLDS = Remedy("While the program runs, see whether it has the card to itself.", "!nvidia-smi")
-_ABSURD = 1 << 40
 
 # How each library takes memory, which decides what its failure means.
 _HABITS = {
@@ -67,22 +67,9 @@ def with_next_steps(finding: Finding) -> Finding:
 
 def gpu_finding(message: Message, failure: GpuFailure) -> Finding:
     """For a failure whose figures are too few for the six causes."""
-    requested = failure.requested or 0
-    is_too_large = requested > (failure.capacity or _ABSURD)
-    if message.topic == "allocation" and is_too_large:
-        return _too_large(failure)
+    if message.topic == "allocation" and can_never_fit(failure):
+        return cause_findings(failure, ["request_too_large"])[0]
     return _BY_TOPIC.get(message.topic, _undecided)(message, failure)
-
-
-def _too_large(failure: GpuFailure) -> Finding:
-    limit = f"the device's {format_size(failure.capacity)}" if failure.capacity else "any device"
-    return Finding(
-        "request-too-large",
-        "One request is larger than the device",
-        (f"{format_size(failure.requested)} cannot fit in {limit}, whatever is freed.",),
-        (Remedy("Check the shapes that reach this step; if they are right, work in chunks."),),
-        "error",
-    )
 
 
 def _undecided(message: Message, failure: GpuFailure) -> Finding:

@@ -75,8 +75,8 @@ def _array_remedies(array: Array, size: int) -> list[Remedy]:
 def _commit(message: Message) -> Finding:
     if message.origin == "opencl":
         evidence = (
-            "OpenCL also gives this code when its driver cannot reserve address space. It reserves "
-            "tens of GiB at its first call, which is harmless unless `ulimit -v` is set."
+            "OpenCL also gives this code with RAM to spare, when `ulimit -v` or strict overcommit "
+            "keeps its driver from reserving addresses."
         )
     else:
         evidence = (

@@ -53,7 +53,8 @@ def _decode(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
             stream = gzip.GzipFile(fileobj=_Rejoined(data, stream))
             data = stream.read(_CHUNK)
         encoding = _encoding(data[:_SAMPLE])
-        errors = _as_windows_1252.__name__ if encoding == "utf-8-sig" else "replace"
+        # Logs mix encodings, so bytes that are not UTF-8 are kept, to be read as Windows-1252.
+        errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
         decoder = codecs.getincrementaldecoder(encoding)(errors)
         while data:
             yield decoder.decode(data)
@@ -72,15 +73,6 @@ def _encoding(sample: bytes) -> str:
     if max(even, odd) > len(sample) / 3 > 10 * min(even, odd):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8-sig"
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Byte by byte, since logs mix encodings."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_as_windows_1252.__name__, _as_windows_1252)
 
 
 class _Rejoined(io.RawIOBase):

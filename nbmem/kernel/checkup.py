@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+from nbmem.diagnosis.gpu_rules import LARGE_ON_CPU
 from nbmem.inquiry.doctor import Doctor, Kernel
 from nbmem.inquiry.probing import ANNOUNCEMENT
 from nbmem.kernel import holders
@@ -35,15 +36,13 @@ def doctor(session: Session, *, probe: bool) -> Checkup:
 def _on_cpu(session: Session) -> tuple[OnCpu, ...]:
     """Data in RAM that feeds a model on the GPU is as it should be."""
     variables = [holder for holder in holders.top(session) if holder.kind == "variable"]
-    is_gpu_in_use = any(
-        h.gpu > h.ram and (_MODEL.search(h.description) or h.gpu >= 1 << 25) for h in variables
-    )
-    if is_gpu_in_use:
+    models = [holder for holder in variables if _MODEL.search(holder.description)]
+    tensors = [holder for holder in variables if _TENSOR.search(holder.description)]
+    if any(model.gpu for model in models) or any(h.gpu >= LARGE_ON_CPU for h in variables):
         return ()
     return tuple(
-        OnCpu(holder.name, holder.ram + holder.not_resident, holder.items is None)
-        for holder in variables
-        if _MODEL.search(holder.description) or _TENSOR.search(holder.description)
+        OnCpu(holder.name, holder.ram + holder.not_resident, can_move=holder.items is None)
+        for holder in (*models, *tensors)
     )
 
 

@@ -6,6 +6,7 @@ A family is a tuple of `READERS`; see `signs` and `wording` for how to write one
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from nbmem.messages import (
     arrays,
@@ -26,7 +27,7 @@ from nbmem.messages.cleaning import clean
 from nbmem.messages.excerpts import excerpt
 from nbmem.messages.signs import Event, Reader, Weight, best_informed
 from nbmem.messages.wording import Text
-from nbmem.model.machine import Machine
+from nbmem.model.machine import Machine, Unified
 from nbmem.model.message import Message
 
 _READERS: tuple[Reader, ...] = (
@@ -86,10 +87,16 @@ def _with_related_facts(main: Message, events: Sequence[Event]) -> dict[str, int
 
 
 def _combine(machines: Sequence[Machine]) -> Machine:
-    known = {
+    boards = [machine.unified for machine in machines if machine.unified]
+    unified = Unified(**_known_parts(boards)) if boards else None
+    return Machine(**_known_parts(machines) | {"unified": unified})
+
+
+def _known_parts(readings: Sequence[Machine | Unified]) -> dict[str, Any]:
+    """Of each part, the last reading that has it."""
+    return {
         field.name: value
-        for machine in machines
-        for field in dataclasses.fields(Machine)
-        if (value := getattr(machine, field.name))
+        for reading in readings
+        for field in dataclasses.fields(reading)
+        if (value := getattr(reading, field.name))
     }
-    return Machine(**known)

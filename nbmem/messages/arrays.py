@@ -29,7 +29,7 @@ READERS = (
         "host_oom",
         "numpy",
         "Unable to allocate <{requested} for an |>array",
-        "with shape ({shape:shape}) and data type {dtype:word}",
+        "with shape ({shape:shape}) and data type {dtype:dtype}",
         refine=sized_by_shape,
     ),
     Sign("host_oom", "numpy", "MemoryError: Unable to allocate {requested}!"),

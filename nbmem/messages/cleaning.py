@@ -23,6 +23,8 @@ _MARKUP = re.compile(
     re.MULTILINE,
 )
 _LINE_BREAK = re.compile(r"<br ?/?>|</?(?:p|div)>|#012|[\r\v\f\x85\u2028\u2029]")
+# Bytes that were not UTF-8, as `surrogateescape` leaves them.
+_WINDOWS_1252 = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
 _PLAIN = str.maketrans(
     {"“": '"', "”": '"', "‘": "'", "’": "'", "–": "-", "—": "-", "−": "-", "\t": " ", "\0": None}  # noqa: RUF001
 )
@@ -34,16 +36,24 @@ _DATE = r"(?:\d{1,4}[-/]\d\d(?:[-/]\d{2,4})?[T ]|[IWEF]\d{4} )"
 _PREFIX_PARTS = (
     r"[>#|]+|//|E(?= )|[+-](?= \D)",  # quotes, comments, pytest, lists
     r'\{"log":"|",?(?=$)|"',
-    rf"[A-Z][a-z][a-z] \d\d? {_CLOCK} \S{{1,64}} \S{{1,64}}:(?= )",  # syslog
+    rf"[A-Z][a-z][a-z] \d\d? {_CLOCK} \S{{1,64}} \S{{1,64}}:(?= |$)",  # syslog
     rf"{_DATE}?{_CLOCK}:?(?: std(?:out|err) [FP])?",
     rf"(?:{_LOGGER} [-|] )?{_LEVEL}(?::{_LOGGER}:| {_LOGGER}(?::| -)(?= )|:)?",
-    r"\[(?![\d ]+\] \d+ \d|[\d ]+,[\d, ]+\])[^\[\]\n]{1,80}\](?::|<std(?:out|err)>:|(?= |$))",
+    r"\[(?![\d ]+\] \d+ \d|[\d ,]+\] and|\w+Error\])"
+    r"[^\[\]\n]{1,80}\](?::|<std(?:out|err)>:|(?= |$))",
     r"\([^()\n]{0,60}pid=\d+[^()\n]{0,40}\)",  # Ray, vLLM
     r"\d{1,4}:(?= )",  # srun --label
     r"[a-z][\w.-]{0,60} \|(?= )",  # docker compose
     r"(?:std(?:out|err)|kernel):",
 )
 _PREFIX = re.compile(rf"^(?:(?:{'|'.join(_PREFIX_PARTS)}) ?){{1,8}}", re.MULTILINE)
+
+_LONGEST_PREFIX = 10  # words
+_NO_DIGITS = str.maketrans("", "", string.digits)
+# Prose, an exception's name, or the start of a row in a table.
+_PART_OF_A_MESSAGE = re.compile(
+    r"[A-Z]?[a-z]{2,12}|\S{0,200}Error:|RAM|Mem:|\[\d{0,9}\]?|\d{0,20}%?|N/A"
+)
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode()))
@@ -52,18 +62,36 @@ _PADDING = " " * 60
 
 def clean(text: str) -> str:
     """The words as the program wrote them, one space or one line break apart."""
-    text = _BACKSLASHED.sub(_unescaped, _COLOUR.sub("", text))
+    text = _BACKSLASHED.sub(_unescaped, _COLOUR.sub("", text.translate(_WINDOWS_1252)))
     text = _MARKUP.sub("", _LINE_BREAK.sub("\n", text))
     text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
     text = unicodedata.normalize("NFKC", text).translate(_PLAIN)
     # A terminal that wraps a line may pad it instead of breaking it.
     text = _tidy(text.replace(_PADDING, "\n"))
-    return _tidy(_PREFIX.sub("", text))
+    return _tidy(_without_repeated_prefix(_PREFIX.sub("", text)))
 
 
 def letters(text: str) -> bytes:
     """Only the letters, in lower case: what no wrapping or markup changes, and quick to search."""
     return text.encode("ascii", "ignore").translate(_LOWER, _NOT_LETTERS)
+
+
+def _without_repeated_prefix(text: str) -> str:
+    """A logger's prefix of a form not known above shows by standing on the line before too."""
+    lines: list[str] = []
+    previous: list[str] = []
+    for line in text.split("\n"):
+        words = line.split(" ", _LONGEST_PREFIX)
+        shapes = [word.translate(_NO_DIGITS) for word in words[:_LONGEST_PREFIX]]
+        length = 0
+        for count, (shape, above) in enumerate(zip(shapes, previous, strict=False), 1):
+            if shape != above or _PART_OF_A_MESSAGE.fullmatch(words[count - 1]):
+                break
+            if shape.endswith((":", "|", ">", "]")) or shape == "-":
+                length = count
+        lines.append(" ".join(words[length:]))
+        previous = shapes
+    return "\n".join(lines)
 
 
 def _tidy(text: str) -> str:

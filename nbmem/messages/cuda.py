@@ -4,13 +4,18 @@ from dataclasses import replace
 
 from nbmem.messages.origins import attributed
 from nbmem.messages.signs import Scene, Sign, Weight
+from nbmem.messages.wording import Wording
 from nbmem.model.message import Message
 
+_DETAILS = ("total memory reported: {capacity:n}", "memory ; GPU={device:n} ; hostname")
+_ORDINAL = Wording("CUDA device ordinal {device:n}")
 _PINNING = (b"cumemhostalloc", b"cumemallochost", b"cudahostalloc", b"cudamallochost", b"pinned")
 
 
 def _from_the_driver(message: Message, scene: Scene) -> Message:
     message = attributed(message, scene)
+    if ordinal := _ORDINAL.last(scene.lead(150)):
+        message = replace(message, facts=ordinal.figures | message.facts)
     if any(call in scene.before.letters[-70:] for call in _PINNING):
         return replace(message, kind="host_oom", topic="pinned")
     is_setting_up = any(word in scene.before.letters[-70:] for word in (b"ctx", b"context"))
@@ -28,7 +33,7 @@ def _in_dev_shm(message: Message, scene: Scene) -> Message | None:
 
 _DRIVER = (
     *(
-        Sign("gpu_oom", "cuda", code, weight=Weight.DRIVER, refine=_from_the_driver)
+        Sign("gpu_oom", "cuda", code, *_DETAILS, weight=Weight.DRIVER, refine=_from_the_driver)
         for code in (
             "CUDA_ERROR_OUT_OF_MEMORY",
             "cudaErrorMemoryAllocation",
@@ -38,7 +43,7 @@ _DRIVER = (
             "Cuda <failure|error|Runtime> <{code:n}|>: out of memory",
             "Status: out of memory",
             "cudaError_t 2: out of memory",
-            "[CUDA]: out of memory",
+            "Triton Error [CUDA]: out of memory",
             "CUDA error(2), out of memory",
             "NvMapMemAllocInternalTagged: {flags:n} error 12",
         )
@@ -114,6 +119,7 @@ _LIBRARIES = (
         "Free memory: {free:bytes}",
         "Requested memory: {requested:bytes}",
     ),
+    Sign("host_oom", "xgboost", "bad_malloc: Failed to allocate {requested}"),
     Sign(
         "gpu_oom",
         "llama.cpp",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nbmem.messages.signs import Scene, Sign
+from nbmem.messages.signs import Scene, Sign, Weight
 from nbmem.messages.wording import Wording, to_bytes
 from nbmem.model.machine import Machine, Refusal
 from nbmem.model.message import Message
@@ -42,6 +42,7 @@ _VLLM = (
         topic="startup-share",
         refine=_free_on_startup,
     ),
+    Sign("gpu_oom", "vllm", "out of memory occurred when warming up", weight=Weight.DRIVER),
     Sign("gpu_oom", "vllm", "No available memory for the cache blocks", topic="kv-cache"),
     Sign(
         "gpu_oom",
@@ -74,11 +75,11 @@ _OTHERS = (
         topic="pool-limit",
         refine=_arena,
     ),
+    Sign("gpu_oom", "paddle", "Out of memory error on GPU {device:n}"),
     Sign(
         "gpu_oom",
         "paddle",
-        "Out of memory error on GPU {device:n}",
-        "Cannot allocate {requested}",
+        "Cannot allocate {requested} memory on GPU {device:n}",
         "available memory is only {free}",
     ),
     Sign("host_oom", "paddle", "Fail to alloc memory of {requested:n} size"),

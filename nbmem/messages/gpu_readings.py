@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from nbmem.messages.signs import Table
 from nbmem.messages.wording import Text, Wording, to_bytes
-from nbmem.model.gpus import CardReading, GpuProcess
-from nbmem.model.machine import HostMemory, Machine, Unified, is_unified_name
+from nbmem.model.gpus import CardReading, GpuProcess, is_unified_name
+from nbmem.model.machine import HostMemory, Machine, Unified
 from nbmem.model.message import Message
 from nbmem.model.sizes import MIB
 
@@ -23,7 +23,7 @@ _PROCESS = re.compile(
     r"(?:(\d{1,7})MiB|N/A)(?!\S)"
 )
 _QUERY = Wording("FB Memory Usage Total: {capacity} <Reserved: {kept}|> Used: {used} Free: {free}")
-_CSV_HEADER = re.compile(r"^[\w.%\[\], ]{0,400}memory\.total[\w.%\[\], ]{0,400}$", re.MULTILINE)
+_CSV_HEADER = re.compile(r"^.{0,400}memory\.total.{0,400}$", re.MULTILINE)
 _GPUTIL = Wording("GPU RAM Free: {free} ; Used: {used} ; Util ... Total {capacity}")
 
 _TEGRASTATS = Wording(
@@ -94,12 +94,13 @@ def _query(text: Text) -> Message | None:
 
 
 def _csv(text: Text) -> Message | None:
-    if not (header := _CSV_HEADER.search(text.words)):
+    if not (headers := list(_CSV_HEADER.finditer(text.words))):
         return None
-    names = [name.partition("[")[0].strip() for name in header[0].split(",")]
+    header = headers[-1]  # the command, which may stand above it, has the same names
+    names = re.findall(r"([\w.]{1,40})(?: \[\S{1,8}\])?(?:, ?|$)", header[0])
     cards: dict[int, CardReading] = {}
     for line in text.words[header.end() :].split("\n")[1:]:
-        cells = [cell.strip() for cell in line.split(",")]
+        cells = [cell.strip(" \"'}") for cell in line.split(",")]
         if len(cells) != len(names):
             break
         row = dict(zip(names, cells, strict=True))

@@ -13,7 +13,7 @@ _PAGE = 4096
 _SIZE = r"\d[\d.,]{0,20}(?:[KMGTPkmgtp]i?B?|B)?"
 
 _MEMINFO_LINE = re.compile(r"\b([A-Z][\w()]{1,24}):\s?(\d{1,15})(\s?kB)?")
-_FREE_ROW = re.compile(rf"\b(Mem|Swap):((?:\s{_SIZE}){{3,7}})(?!\S)(?! (?:total|used))")
+_FREE_ROW = re.compile(rf"\b(Mem|Swap):((?:\s{_SIZE}){{3,7}})(?![\w.,%/])(?! (?:total|used))")
 _TOP_ROW = re.compile(r"(?:([KMGT])iB\s)?(Mem|Swap)\s?:\s?(\d[^\n]{0,120})")
 _TOP_FIGURE = re.compile(rf"({_SIZE})[\s+](total|free|used|buff/cache|avail)")
 _TOP_PROCESS = re.compile(

@@ -54,10 +54,12 @@ def _read(text: Text) -> Message | None:
             name: figures[name] for name in ("pid", "total_vm", "anon_rss") if name in figures
         }
     limit, swap = _CGROUP_LIMIT.last(text), _SWAP_FREE.last(text)
+    if limit and "limit" in limit.figures:
+        facts["allowed"] = limit.figures["limit"]
     kills = Kills(
         count,
         victims,
-        limit.figures.get("limit") if limit else None,
+        facts.get("allowed"),
         b"cgroupoutofmemory" in text.letters or b"constraintmemcg" in text.letters,
         swap.figures.get("size") if swap else None,
     )

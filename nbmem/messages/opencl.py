@@ -1,9 +1,24 @@
 """OpenCL's codes. PyOpenCL prints them without `CL_`."""
 
-from nbmem.messages.signs import Sign
+from dataclasses import replace
+
+from nbmem.messages.signs import Scene, Sign
+from nbmem.model.machine import Machine
+from nbmem.model.message import Message
+
+
+def _has_started(message: Message, scene: Scene) -> Message:
+    return replace(message, machine=Machine(has_opencl=True))
+
 
 READERS = (
     Sign("gpu_oom", "opencl", "MEM_OBJECT_ALLOCATION_FAILURE", "(Device {device:n})"),
-    Sign("gpu_oom", "opencl", "<CL_|failed: >OUT_OF_RESOURCES", "(Device {device:n})"),
-    Sign("host_oom", "opencl", "<CL_|failed: >OUT_OF_HOST_MEMORY", topic="commit"),
+    Sign("none", "opencl", "<CL_|failed: >OUT_OF_RESOURCES", topic="many-meanings"),
+    Sign(
+        "host_oom",
+        "opencl",
+        "<CL_|failed: >OUT_OF_HOST_MEMORY",
+        topic="commit",
+        refine=_has_started,
+    ),
 )

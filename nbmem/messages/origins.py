@@ -7,12 +7,19 @@ from nbmem.model.message import Message
 
 _MARKS = {
     "pytorch": ("torch", "aten/src", "c10::"),
-    "tensorflow": ("tensorflow", "keras"),
+    "tensorflow": (
+        "tensorflow",
+        "keras",
+        "streamexecutor",
+        "op_requires",
+        "create cudnn handle",
+        "create cublas handle",
+    ),
     "jax": ("jaxlib", "jax.", "/jax/", "xlaruntimeerror", "jaxruntimeerror"),
-    "cupy": ("cupy",),
+    "cupy": ("cupy", "cudaruntimeerror"),
     "rmm": ("rmm/", "rmm::", "rmm_", "rmm failure"),
     "thrust": ("thrust", "bad_alloc: cudaerror"),
-    "numba": ("numba", "cudaapierror", "call to cu"),
+    "numba": ("numba", "cudaapierror", "results in"),
     "pycuda": ("pycuda",),
     "xgboost": ("xgboost",),
     "onnxruntime": ("onnxruntime",),
@@ -21,6 +28,7 @@ _MARKS = {
     "kaldi": ("kaldi", "cu-allocator", "cu-device", "(nnet"),
     "nccl": ("nccl",),
     "llama.cpp": ("ggml", "llama_"),
+    "darknet": ("darknet",),
     "triton": ("triton error",),
     "tensorrt": ("[trt]", "tensorrt"),
 }

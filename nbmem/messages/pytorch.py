@@ -11,7 +11,7 @@ from nbmem.model.message import Message
 _PROCESS = Wording("Process {pid:n} has {used} memory in use")
 
 _FIGURES = (
-    "GPU {device:n}<;| has a total>",
+    "<GPU|NPU|XPU> {device:n}<;| has a total>",
     # Before 2.1
     "; {capacity} total capacity",
     "; {allocated} already allocated",
@@ -28,7 +28,10 @@ _FIGURES = (
 )
 
 
-def _caching_allocator(message: Message, scene: Scene) -> Message:
+def _caching_allocator(message: Message, scene: Scene) -> Message | None:
+    lead = scene.before.letters[-14:]
+    if not lead.endswith(b"outofmemory") and "capacity" not in message.facts:
+        return None
     facts = dict(message.facts)
     # Up to 1.3 "cached" left out what was allocated; from 2.1 on "unallocated" does.
     if "allocated" in facts and "cached" in message.extras:
@@ -38,8 +41,10 @@ def _caching_allocator(message: Message, scene: Scene) -> Message:
         for found in _PROCESS.find(scene.after)
         if "pid" in found.figures
     )
-    backend = next((b for b in ("hip", "xpu") if scene.before.letters.endswith(b.encode())), "cuda")
-    return replace(message, facts=facts, processes=processes, backend=backend)
+    is_absurd = b"morethaneb" in scene.after.letters[:40]
+    extras = message.extras | ({"at_least": 1 << 60} if is_absurd else {})
+    backend = next((b for b in ("hip", "xpu") if lead.startswith(b.encode())), "cuda")
+    return replace(message, facts=facts, extras=extras, processes=processes, backend=backend)
 
 
 def _in_shared_memory(message: Message, scene: Scene) -> Message | None:
@@ -53,7 +58,7 @@ _GPU = (
     Sign(
         "gpu_oom",
         "pytorch",
-        "out of memory. Tried to allocate <{requested}|more than 1EB>",
+        "Tried to allocate <{requested}|more than 1EB>",
         *_FIGURES,
         refine=_caching_allocator,
     ),
@@ -64,6 +69,7 @@ _GPU = (
         "Requested size: {requested}",
         topic="pool-limit",
     ),
+    Sign("gpu_oom", "pytorch", "Error: <CUDA|HIP|XPU> out of memory", weight=Weight.DRIVER),
     Sign("gpu_oom", "pytorch", "~<CUDA|HIP|XPU> out of memory!", weight=Weight.DRIVER),
     Sign("gpu_oom", "pytorch", "torch.<cuda.|>OutOfMemoryError!", weight=Weight.DRIVER),
     Sign(

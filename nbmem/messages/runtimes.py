@@ -9,11 +9,9 @@ from nbmem.model.message import Message
 
 def _bad_alloc(message: Message, scene: Scene) -> Message:
     """A library is named only if it is the one that raised."""
-    if scene.before.letters[-200:].count(b"xgboost") or scene.before.letters.endswith(
-        b"onnxruntime"
-    ):
-        return attributed(message, scene)
-    return message
+    lead = scene.before.letters[-200:]
+    is_wrapped = b"xgboosterror" in lead or b"onnxruntimeerror" in lead
+    return attributed(message, scene) if is_wrapped else message
 
 
 def _enomem(message: Message, scene: Scene) -> Message | None:

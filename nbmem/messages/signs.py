@@ -20,13 +20,15 @@ _LAST_FEW = 20
 # What stands before a match on its line when the words are only mentioned there: source code, or
 # the message of an error that is never about memory.
 _CODE = re.compile(
-    r"^(?:-*> ?|\u2771 )?(?:\d+ )?(?:except|raise|assert|if|elif|import|class|def|return)\b"
+    r"^(?:-*> ?|\u2771 )?(?:\d+ )?(?:except|catch|raise|assert|if|elif|import|class|def|return)\b"
+    r"|\w = [rf]?[\"']"
     r"|\b(?:Key|Name|Attribute|Type|Index|Syntax|FileNotFound|ModuleNotFound|Permission)Error\b"
 )
 # Weaker signs of that, heeded only where the match has no figures.
 _TALK = re.compile(
     r"\b(?:print|raises|assert\w{0,20}|warn|info|search|match|startswith)\(|\b(?:grep|echo) "
     r"|(?i:\b(?:avoids?|prevents?|if you|in case of|tip:|hint:|no)\b[^.:]{0,60}$)"
+    r"|(?:Value|Assertion)Error: .*[\"']$| # "
     r"| = [rf]?[\"'(\[]{0,3}$|\bin [\"'(\[]{1,3}$"
 )
 
@@ -80,6 +82,10 @@ class Scene:
     after: Text
     """From the match up to the sign's next one."""
 
+    def lead(self, length: int) -> Text:
+        """The last characters before the match."""
+        return Text(self.before.words[-length:])
+
     def mentions(self, *phrases: str) -> bool:
         """`phrases` are letters only, in lower case."""
         around = self.before.letters + self.after.letters
@@ -108,7 +114,8 @@ class Sign:
         self._kind, self._origin, self._topic, self._backend = kind, origin, topic, backend
         self._weight = {"none": Weight.REMARK, "snapshot": Weight.READING}.get(kind, weight)
         self._refine = refine
-        self.cues = [self._wording.cue]
+        # A long detail marks the real message among many lines that only share its first words.
+        self.cues = [self._wording.cue, *(d.cue for d in self._details if len(d.cue) > 10)]
 
     def read(self, text: Text) -> Event | None:
         """The last time that it happened, unless that message was cut short."""
@@ -157,7 +164,7 @@ def _array(words: dict[str, str]) -> Array | None:
     if "shape" not in words or "dtype" not in words:
         return None
     lengths = re.findall(r"\d{1,19}", words["shape"].replace("\n", ""))
-    return Array(tuple(map(int, lengths)), words["dtype"].rstrip("."))
+    return Array(tuple(map(int, lengths)), words["dtype"].replace("\n", ""))
 
 
 def _is_mention(text: Text, found: Found) -> bool:

@@ -38,9 +38,9 @@ def _for_want_of_memory(message: Message, scene: Scene) -> Message | None:
 
 def _container(message: Message, scene: Scene) -> Message | None:
     state = scene.after.letters[:20]
-    if state.startswith(b"oomkilledfalse"):
+    if b"oomkilledfalse" in state:
         return None
-    if state.startswith(b"oomkilledtrue"):
+    if b"oomkilledtrue" in state:
         return replace(message, origin="docker")
     limit = _POD_LIMIT.first(scene.after) or _POD_LIMIT.last(scene.before)
     allowed = limit and to_bytes(limit.words["allowed"], base=1000)
@@ -74,7 +74,7 @@ def _node_is_full(message: Message, scene: Scene) -> Message:
     return replace(message, facts={name: size for name, size in sizes.items() if size})
 
 
-_DASK_FIGURES = ("<Process|Unmanaged> memory: {process_used}", "Worker memory limit: {allowed}")
+_DASK_FIGURES = ("Process memory: {process_used}", "Worker memory limit: {allowed}")
 
 _POOLS = (
     Sign(
@@ -85,6 +85,7 @@ _POOLS = (
         weight=Weight.LANGUAGE,
     ),
     Sign("none", "joblib", "was unexpectedly terminated", topic="silent-death"),
+    Sign("none", "dask", "KilledWorker!", topic="silent-death"),
     Sign("none", "python", "process pool was terminated abruptly", topic="silent-death"),
     Sign(
         "oom_kill",
@@ -159,7 +160,13 @@ _SCHEDULERS = (
         "job killed: <v|>mem {process_used} exceeded limit {allowed}",
         topic="job-limit",
     ),
-    Sign("oom_kill", "kubernetes", "OOMKilled", topic="container-limit", refine=_container),
+    Sign(
+        "oom_kill",
+        "kubernetes",
+        "<reason: |status |was |got |been |~>OOMKilled",
+        topic="container-limit",
+        refine=_container,
+    ),
     Sign(
         "oom_kill",
         "kubernetes",
@@ -196,7 +203,7 @@ _SHELLS = (
             refine=_for_want_of_memory,
         )
         for wording in (
-            "<^|it/s]|s/it]|/step]>Killed<: 9|>$",
+            "<^|it/s]|s/it]|/step]>Killed<: 9|> $",
             "line {line:n}: {pid:n} Killed",
             "zsh: killed",
             "died with Signals.SIGKILL",

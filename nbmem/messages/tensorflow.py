@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from nbmem.messages.arrays import sized_by_shape
-from nbmem.messages.origins import attributed
 from nbmem.messages.signs import Scene, Sign, Weight
 from nbmem.messages.wording import Wording
 from nbmem.model.message import Message
 
 _ALLOCATOR = Wording("Allocator (<GPU_{device:n}_bfc|{host:word}>) $")
+_OP_DEVICE = Wording("device:GPU:{device:n}")
 _RAN_OUT = "ran out of memory trying to allocate {requested}"
 _PRINTED_SIZE = Wording(_RAN_OUT + "< (rounded to {exact:n}|>")
 
@@ -31,7 +31,7 @@ def _bfc_allocator(message: Message, scene: Scene) -> Message | None:
     facts = dict(message.facts)
     if "exact" in message.extras:
         facts["requested"] = message.extras["exact"]
-    allocator = _ALLOCATOR.last(scene.before.between(len(scene.before.words) - 50, None))
+    allocator = _ALLOCATOR.last(scene.lead(50))
     if allocator and any(
         word in allocator.words.get("host", "").lower() for word in ("cpu", "host")
     ):
@@ -51,10 +51,10 @@ def _exact(message: Message, scene: Scene) -> Message:
 
 
 def _of_tensorflow(message: Message, scene: Scene) -> Message | None:
-    is_its = (
-        scene.mentions("resourceexhausted") and attributed(message, scene).origin == "tensorflow"
-    )
-    return message if is_its else None
+    if not scene.mentions("resourceexhausted"):
+        return None
+    op = _OP_DEVICE.last(scene.lead(60))
+    return replace(message, facts=op.figures) if op else message
 
 
 _WHERE = "device:<GPU:{device:n}|CPU:{cpu:n}>"
@@ -64,7 +64,7 @@ READERS = (
         "gpu_oom",
         "tensorflow",
         "OOM when allocating tensor <with|of> shape[{shape:shape}]",
-        "and type {dtype:word}",
+        "and type {dtype:dtype}",
         f"on /job ... {_WHERE}",
         "by allocator {allocator:word}",
         refine=_tensor,
@@ -83,6 +83,7 @@ READERS = (
         "tensorflow",
         "Failed copying input tensor ... device:GPU:{device:n} ... Dst tensor is not initialized",
     ),
+    Sign("gpu_oom", "tensorflow", "OOM when allocating tensor", weight=Weight.DRIVER),
     Sign("gpu_oom", "tensorflow", "Dst tensor is not initialized", weight=Weight.DRIVER),
     Sign(
         "gpu_oom",

@@ -7,6 +7,7 @@ break anywhere. Besides that:
     {name:n}        a whole number
     {name:bytes}    a size whose unit may be left out
     {name:word}     a name or a path
+    {name:dtype}    an array's element type
     {name:text}     a few characters of anything
     {name:shape}    numbers between brackets
     <a|b|>          alternatives, which do not nest
@@ -29,12 +30,15 @@ _NUMBER = r"\d(?:\s?[\d,.]){0,30}(?:e\+?\d\d?)?"
 _UNIT = r"(?:[kmgtpe](?:\n?i)?(?:\n?b)?|b(?:\n?y\n?t\n?e(?:\n?s)?)?)(?![a-z])"
 # With no unit after it, the next line's digits belong to a number only if they stand alone.
 _WHOLE = r"\d{1,24}(?:,\d\d\d){0,7}(?:\n\d{1,20}(?=[).,]{0,2}$))?"
+_TYPES = ("float", "bfloat", "int", "uint", "complex", "bool", "half", "double", "object")
 _FIELDS = {
     "size": rf"{_NUMBER}\s?{_UNIT}",
     "n": _WHOLE,
+    "leading n": r"\d{1,9}",
     "wrapped n": r"\d(?:\n?,?\n?\d){0,24}",
     "bytes": rf"{_NUMBER}\s?{_UNIT}|{_WHOLE}",
     "word": r"[\w./+-]{1,200}",
+    "dtype": "(?:" + "|".join(map(r"\n?".join, _TYPES)) + r")(?:\n?\d\d?)?\d?|[\w<>|\[\]]{1,30}",
     "text": r"(?s:.{1,40}?)",
     "shape": r"[\d,\sL]{0,200}(?=[)\]])",
 }
@@ -46,7 +50,7 @@ _SYNTAX = {
     "...": r"(?s:.{0,300}?)",
     "^": "^",
     "$": "$",
-    "~": r"(?<![a-z,] )(?<![\w/])",
+    "~": r"(?<![a-z,] )(?<![a-z] ['\"])(?<![\w/])",
     "!": r"(?=[:(!]|\. | \(| Traceback|\W{0,3}$)",
 }
 _TOKEN = r"\{\w+(?::\w+)?\}|\.\.\.|[<|>^$~!]|\w+|(?:(?!\.\.\.)[^\w{<|>^$~!])+"
@@ -61,7 +65,7 @@ class Text:
         """How many OOM kills stood in the parts of a long log that were not kept."""
         self.letters = letters(words)
 
-    def between(self, start: int, end: int | None) -> "Text":
+    def between(self, start: int, end: int) -> "Text":
         return Text(self.words[max(0, start) : end])
 
 
@@ -135,7 +139,9 @@ def _translate(before: str, token: str, after: str, after_that: str) -> str:
         return _SYNTAX[token]
     if token.startswith("{"):
         name, _, kind = token[1:-1].partition(":")
-        if kind == "n" and after_that[:1].isalpha():
+        if kind == "n" and before in ("", "<"):
+            kind = "leading n"
+        elif kind == "n" and after_that[:1].isalpha():
             kind = "wrapped n"
         return f"(?P<{name}>{_FIELDS[kind or 'size']})"
     if re.match(r"\w", token):

@@ -11,7 +11,7 @@ def _front_end(message: Message, scene: Scene) -> Message:
         return replace(message, origin="jax")
     if scene.mentions("resourceexhaustederror"):
         return replace(message, origin="tensorflow")
-    return replace(message, origin="xla") if scene.mentions("torchxla") else message
+    return replace(message, origin="xla") if scene.mentions("torchxla", "jobtpuworker") else message
 
 
 READERS = (

@@ -1,6 +1,5 @@
 """What is known of a machine, read live or from pasted output. Any part may be missing."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -115,10 +114,6 @@ class Unified:
     """The GPU's load in percent, for each sample."""
 
 
-def is_unified_name(name: str | None) -> bool:
-    return bool(re.search(r"\b(GB10|Tegra|Orin|Xavier|Thor|Jetson)\b", name or ""))
-
-
 @dataclass(frozen=True, slots=True)
 class Refusal:
     """An allocation that failed, and the memory that was free at the time."""
@@ -198,6 +193,8 @@ class Machine:
     unified: Unified | None = None
     refusal: Refusal | None = None
     settings: tuple[AllocatorSetting, ...] = ()
+    has_opencl: bool = False
+    """It has been started, so some process's virtual size is large."""
     address_limit: int | None = None
     strict_overcommit: bool = False
 
@@ -213,4 +210,4 @@ class Machine:
     other_caches: tuple[tuple[str, int], ...] = ()
     """Memory outside meminfo's counters whose owner is known, such as ZFS's cache or zram."""
     on_cpu: tuple[OnCpu, ...] = ()
-    """Largest first; empty if the notebook has a model on the GPU."""
+    """Models first; empty if the notebook has real work on the GPU."""

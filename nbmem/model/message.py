@@ -27,6 +27,7 @@ Topic = Literal[
     "node-threshold",
     "only-a-warning",
     "silent-death",
+    "many-meanings",
 ]
 
 

@@ -1,0 +1,66 @@
+"""How long `nbmem explain` takes on large and awkward logs, and how much memory it needs.
+
+python benchmarks/logs.py [MEGABYTES]
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ERROR = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total "
+    "capacity of 14.56 GiB of which 1.10 GiB is free. Of the allocated memory 13.20 GiB is "
+    "allocated by PyTorch, and 120.00 MiB is reserved by PyTorch but unallocated.\n"
+)
+KILL = "Out of memory: Killed process {} (python) total-vm:904116kB, anon-rss:640012kB\n"
+WORDS = "out of memory allocate failed error killed total free tried to the bytes GPU 12"
+CASES = Path(__file__).parents[1] / "tests/messages/cases.jsonl"
+MESSAGES = [json.loads(line)["text"] for line in CASES.read_bytes().splitlines()]
+STEP = "2026-05-14 09:08:07 INFO step 280 loss=1.7912 memory: 15120\n"
+
+# Each gives a block of text that is repeated to the full size.
+LOGS = {
+    "a training log": lambda: STEP,
+    "the same, coloured": lambda: "\x1b[32m09:08:07\x1b[0m step \x1b[1m280\x1b[0m ━━━ memory 15\n",
+    "the error on every line": lambda: ERROR,
+    "a kill on every line": lambda: "".join(map(KILL.format, range(10_000))),
+    "every known message, mixed": lambda: "\n".join(MESSAGES),
+    "the same, far apart": lambda: ("\n" + STEP * 2000).join(MESSAGES),
+    "one line of memory words": lambda: " ".join(random.choices(WORDS.split(), k=100_000)),
+    "one line of digits": lambda: "1",
+    "one line of letters": lambda: "e",
+    "Windows-1252 bytes": lambda: "caf\udce9 \udc93ok\udc94\n",
+}
+
+
+def main(megabytes):
+    random.seed(0)
+    print(
+        f"{'Log of ' + str(megabytes) + ' MB':28} {'Seconds':>8} {'CPU':>8} {'Peak MiB':>9}  Kind"
+    )
+    for name, make in LOGS.items():
+        block = make().encode(errors="surrogateescape")
+        block *= max(1, 1_000_000 // len(block))
+        with tempfile.NamedTemporaryFile() as log:
+            while log.tell() < megabytes * 500_000:
+                log.write(block)
+            log.write(ERROR.encode())
+            while log.tell() < megabytes * 1_000_000:
+                log.write(block)
+            log.flush()
+            started = time.monotonic()
+            command = [Path(sys.executable).with_name("nbmem"), "explain", log.name, "--json"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+                kind = json.load(child.stdout)["kind"]
+                usage = os.wait4(child.pid, 0)[2]
+        seconds = f"{time.monotonic() - started:8.1f} {usage.ru_utime + usage.ru_stime:8.1f}"
+        print(f"{name:28} {seconds} {usage.ru_maxrss / 1024:9.0f}  {kind}", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 100)

@@ -1,7 +1,7 @@
 """The flags under a cell. Each title is a clause that fits on the one line they share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ class CellFacts(NamedTuple):
     """This cell's latest runs, the present one last."""
     previous: CellRecord | None
     """The cell that ran just before."""
+    workers: tuple[int, int]
+    """What the workers added before this run, and after it."""
     room: Headroom
     thresholds: Thresholds
 
@@ -63,11 +65,12 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
             # CUDA's context and kernels take RAM too, so only what variables hold is the cell's.
             kept = min(kept, sum(growth.ram for growth in culprits))
         runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.name == pool.name]
+        whole = _with_workers(pool, record, *facts.workers) if pool.name == "RAM" else pool
         findings += [
             _grows_on_rerun(runs, limits, blamed),
             _grew(pool, kept, limits, blamed),
-            _spiked(pool, limits),
-            _near_limit(pool, limits, blamed),
+            _spiked(whole, limits),
+            _near_limit(whole, limits, blamed),
         ]
     return tuple(filter(None, findings))
 
@@ -108,6 +111,21 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
         )
 
 
+def _with_workers(pool: _Pool, record: CellRecord, before: int, after: int) -> _Pool:
+    """Workers count against the limit, though what they keep is mostly their own imports."""
+    if record.tree_peak is None or record.tree_peak < pool.peak + _NOISE:
+        return pool
+    return replace(
+        pool,
+        name="RAM with workers",
+        kept=pool.kept + after - before,
+        before=pool.before + before,
+        after=pool.after + after,
+        peak=record.tree_peak,
+        is_peak_exact=False,
+    )
+
+
 def _loaded_gpu_code(record: CellRecord, previous: CellRecord | None) -> bool:
     def overhead(gpu: GpuUse | None) -> int:
         return max(0, (gpu.process or 0) - (gpu.reserved or 0)) if gpu else 0
@@ -132,7 +150,7 @@ def _blamed(pool: _Pool, culprits: Sequence[Growth]) -> list[Holder]:
 
 
 def _on(pool: _Pool) -> str:
-    return "" if pool.name == "RAM" else f" on {pool.name}"
+    return f" on {pool.name}" if pool.name.startswith("GPU") else ""
 
 
 def _names(holders: Sequence[Holder]) -> str:
@@ -174,11 +192,12 @@ def _spiked(pool: _Pool, limits: Thresholds) -> Finding | None:
     excess = pool.peak - max(pool.before, pool.after)
     if excess < max(_bytes(limits.spike_size, pool), pool.kept):
         return None
+    where = _on(pool) or pool.name.removeprefix("RAM")
     at_least = "" if pool.is_peak_exact else "at least "
     share = f", {pool.peak / pool.limit:.0%} of {pool.limit_name}" if pool.limit else ""
     return Finding(
         "spiked",
-        f"peaked at {at_least}{format_size(pool.peak)}{_on(pool)}{share}",
+        f"peaked at {at_least}{format_size(pool.peak)}{where}{share}",
         (_course(pool), f"{format_size(excess)} was needed only while the cell ran."),
         (Remedy("Find the line: start the cell with `%%memwatch --lines`."),),
         "info",

@@ -118,7 +118,7 @@ def _finding(cause: DeathCause, moments: LastMoments, ram: Ram | None, name: str
         remedies = _oom_remedies(moments, ram) if ram else ()
         return Finding("kernel-oom-killed", "Killed for want of RAM", evidence, remedies, "error")
     if cause == "crash":
-        what = ", ".join(filter(None, [death and death.crash, name]))
+        what = ", ".join(filter(None, [death.crash if death else None, name]))
         remedy = Remedy("The fault is in native code that the cell called: check that library.")
         return Finding("kernel-crashed", f"A crash ({what})", figures, (remedy,), "error")
     if cause == "killed":

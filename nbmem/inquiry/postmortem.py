@@ -90,6 +90,6 @@ def _share_notebook(one: Identity, other: Identity) -> bool:
         is_terminal = one.kernel_id is None and other.kernel_id is None
         return is_terminal and one.folder == other.folder
     # A new Untitled.ipynb is not the one that was renamed.
-    is_same_file = one.notebook_inode == other.notebook_inode
+    is_same_file = len({one.notebook_inode, other.notebook_inode} - {None}) <= 1
     is_same_place = os.path.isabs(one.notebook) or one.folder == other.folder
     return one.notebook == other.notebook and is_same_place and is_same_file

@@ -7,6 +7,7 @@ from pathlib import Path
 from nbmem.journal.entries import Entry, encode
 from nbmem.journal.reader import read_entries
 
+_MAX_SAMPLES = 4000
 _WHOLE_SECONDS = 90  # a post-mortem draws the last minute
 
 
@@ -33,11 +34,14 @@ def _choose(path: Path, cell_bytes: int, sample_bytes: int) -> set[int]:
         elif entry.kind == "sample":
             sample_length = len(encode(entry)) if not samples else sample_length
             samples.append((entry.number, entry.time, sample_height(entry)))
+            if len(samples) > 2 * _MAX_SAMPLES:
+                kept = thin(samples, _MAX_SAMPLES)
+                samples = [sample for sample in samples if sample[0] in kept]
     return {
         first.get("header", 0),
         *latest.values(),
         *(number for number, _ in cells),
-        *thin(samples, max(2, sample_bytes // sample_length)),
+        *thin(samples, min(_MAX_SAMPLES, sample_bytes // sample_length + 2)),
     }
 
 

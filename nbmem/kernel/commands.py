@@ -50,7 +50,8 @@ def _perform(session: Session, args: argparse.Namespace, body: str | None) -> ob
         case "dashboard":
             from nbmem.kernel import dashboard
 
-            return dashboard.show(session)
+            dashboard.show(session)
+            return None
         case "report":
             from nbmem.kernel import reporting
 

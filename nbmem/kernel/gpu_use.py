@@ -39,16 +39,18 @@ def gpu_uses(
     uses = []
     for gpu in combine(end.cards, end.pools):
         before: int | None
+        peak: int | None
         if pools := grouped.get(gpu.index):
             courses = [_course(earlier.get(pool_key(p)), p, pool_peaks) for p in pools]
             before, _, peak, is_exact = _together(courses)
-            course = (before, gpu.live, peak, is_exact)
         else:
             before = next((card.process for card in start.cards if card.index == gpu.index), None)
-            seen = [before, gpu.process, process_peaks.get(gpu.index)]
-            sampled = max((size for size in seen if size is not None), default=None)
-            course = (before, gpu.live, None if gpu.process is None else sampled, False)
-        uses.append(GpuUse(*[getattr(gpu, name) for name in _GPU_FIELDS], *course))
+            sampled = max(before or 0, process_peaks.get(gpu.index, 0))
+            peak, is_exact = None if gpu.process is None else max(gpu.process, sampled), False
+        figures = {name: getattr(gpu, name) for name in _GPU_FIELDS}
+        uses.append(
+            GpuUse(**figures, before=before, after=gpu.live, peak=peak, peak_exact=is_exact)
+        )
     return tuple(uses)
 
 

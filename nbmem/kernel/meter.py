@@ -61,6 +61,10 @@ class Meter:
         """As the watchdog last told them."""
         return self._link.latest.cards if self._link.latest else ()
 
+    def workers(self) -> int:
+        """What they added when the watchdog last told."""
+        return self._link.latest.workers if self._link.latest else 0
+
     def restart_peak(self) -> bool:
         """Start a new high-water mark, without losing the old one for the spans that are open."""
         if not self._settings.exact_peaks:
@@ -92,7 +96,7 @@ class Meter:
         pools, seconds = self.read_pools(), now - span.since
         # A brief cell that mapped nothing cannot have changed what only the watchdog sees.
         is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
-        latest, answer = self._link.latest, None
+        latest, answer, tree_before = self._link.latest, None, before.resident + self.workers()
         is_stale = latest is None or now > self._link.answered_at + _FRESH_SECONDS
         if timeline or not is_inert or is_stale or _reserved(pools) != _reserved(span.gpus.pools):
             latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
@@ -106,7 +110,7 @@ class Meter:
             self.imports - span.imports,
             after.mapped_files - before.mapped_files,
         )
-        tree_after = after.resident + ((latest and latest.workers) or 0)
+        tree_after = after.resident + self.workers()
         tree_peak = latest and max(peak, tree_after, answer.tree_peak if answer else 0)
         end = GpuReadings(latest.cards if latest else _without_figures(self.cards()), pools)
         process_peaks = answer.process_peaks if answer else {}
@@ -120,7 +124,7 @@ class Meter:
             ram,
             tree_peak,
             gpu_uses(span.gpus, end, span.pool_peaks, process_peaks) if end.cards or pools else (),
-            timeline=_timeline(answer, ram, seconds, tree_after) if timeline else (),
+            timeline=_timeline(answer, seconds, tree_before, tree_after) if timeline else (),
         )
 
     def read_pools(self) -> tuple[PoolReading, ...]:
@@ -170,7 +174,7 @@ def _without_figures(cards: tuple[CardReading, ...]) -> tuple[CardReading, ...]:
 
 
 def _timeline(
-    answer: protocol.Answer | None, ram: RamUse, seconds: float, tree_after: int
+    answer: protocol.Answer | None, seconds: float, tree_before: int, tree_after: int
 ) -> tuple[Point, ...]:
     samples = [point for point in answer.timeline if point.seconds < seconds] if answer else []
-    return (Point(0.0, ram.before), *samples, Point(round(seconds, 6), tree_after))
+    return (Point(0.0, tree_before), *samples, Point(round(seconds, 6), tree_after))

@@ -31,6 +31,7 @@ class Review:
         self._streaks: dict[str, tuple[CellRecord, ...]] = {}
         """The latest runs of each cell that kept something on all of them."""
         self._previous: CellRecord | None = None
+        self._workers = 0
 
     def conclude(
         self,
@@ -52,9 +53,10 @@ class Review:
         if alarm and not (explanation and alarm.strike):
             from nbmem.diagnosis.guard import alarm_finding
 
-            # A warning was shown when it came; a stop that the cell swallowed was not.
-            flags += (alarm_finding(alarm),) if alarm.strike else ()
-            record = replace(record, findings=() if alarm.strike else (alarm_finding(alarm),))
+            if alarm.strike:  # the cell swallowed it
+                flags += (alarm_finding(alarm),)
+            else:  # a warning, which was shown when it came
+                record = replace(record, findings=(alarm_finding(alarm),))
         if flags or explanation:
             found = explanation.findings if explanation else ()
             record = replace(record, findings=(*found, *flags, *record.findings))
@@ -67,7 +69,8 @@ class Review:
         previous, self._previous = self._previous, record
         key = record.cell_id or record.source
         earlier_runs = self._streaks.pop(key, ())
-        if not _has_moved(record):
+        workers_before, self._workers = self._workers, self._session.meter.workers()
+        if not _has_moved(record, workers_before):
             return ()
         from nbmem.diagnosis import flags
 
@@ -76,12 +79,11 @@ class Review:
         self._streaks[key] = runs
         if len(self._streaks) > _MAX_STREAKS:
             del self._streaks[next(iter(self._streaks))]
-        workers = self._session.link.latest.workers if self._session.link.latest else None
-        room = self._session.limits.read(record.ram.after + (workers or 0))
+        room = self._session.limits.read(record.ram.after + self._workers)
         thresholds = flags.Thresholds(
             *[getattr(settings, name) for name in flags.Thresholds._fields]
         )
-        facts = flags.CellFacts(runs, previous, room, thresholds)
+        facts = flags.CellFacts(runs, previous, (workers_before, self._workers), room, thresholds)
         if not flags.raise_flags(facts, None):
             return ()
         return flags.raise_flags(facts, self._culprits(record))
@@ -132,7 +134,7 @@ class Review:
         return record
 
 
-def _has_moved(record: CellRecord) -> bool:
-    if max(record.ram.peak, record.tree_peak or 0) - record.ram.before >= MIB:
+def _has_moved(record: CellRecord, workers_before: int) -> bool:
+    if max(record.ram.peak, (record.tree_peak or 0) - workers_before) - record.ram.before >= MIB:
         return True
     return any((gpu.peak or 0) - (gpu.before or 0) >= MIB for gpu in record.gpus)

@@ -6,6 +6,7 @@ from traitlets import Bool, Enum, Int, TraitError, Unicode, Union, validate
 from traitlets.config import Configurable
 
 from nbmem.model.errors import BadInput
+from nbmem.model.guard import GuardMode
 from nbmem.model.sizes import parse_size
 
 
@@ -29,7 +30,7 @@ class NbMem(Configurable):
     exact_peaks = Bool(
         True, help="Restart Linux's VmHWM, and so ru_maxrss, for each cell. Else peaks are sampled."
     ).tag(config=True)
-    guard = Enum(
+    guard: "Enum[GuardMode]" = Enum(
         ["on", "warn", "off"], "on", help="Stop a cell just before RAM runs out, or only warn."
     ).tag(config=True)
     history_size = Int(10_000, min=1, help="How many cells' records to keep.").tag(config=True)

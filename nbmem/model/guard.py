@@ -29,10 +29,10 @@ class Alarm:
 def safety_margin(limit: int) -> int:
     """The room at which a growing cell is stopped.
 
-    384 MiB covers 20 ms at the fastest allocation measured. Small limits give up a tenth at most,
-    so that work which needs 80% of them is left alone.
+    384 MiB covers 20 ms at the fastest allocation measured. Small limits give up less, so that
+    work which needs 80% of them is left alone; 40 MiB is for the traceback and the explanation.
     """
-    return min(384 * MIB, limit // 10)
+    return min(384 * MIB, max(limit // 10, 40 * MIB), limit // 7)
 
 
 def has_ample_swap(room: Headroom) -> bool:

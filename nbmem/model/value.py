@@ -1,7 +1,6 @@
 """What every public value can do: turn into a dictionary and back, and show itself."""
 
 import dataclasses
-import functools
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -36,7 +35,7 @@ class Value:
 
     def to_dict(self) -> dict[str, Any]:
         """This value as plain JSON types."""
-        return {name: _plain(getattr(self, name)) for name in _field_names(type(self))}
+        return {name: _plain(getattr(self, name)) for name in _field_types(type(self))}
 
     @classmethod
     def from_dict(cls: type[V], data: Mapping[str, Any]) -> V:
@@ -56,15 +55,14 @@ class Values(Shown, tuple[V, ...]):
         super()._repr_pretty_(printer, cycle)
 
 
-@functools.cache
-def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(kind))
+_fields_by_class: dict[type, dict[str, Any]] = {}
 
 
-@functools.cache
 def _field_types(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {name: hints[name] for name in _field_names(kind)}
+    if kind not in _fields_by_class:
+        hints = typing.get_type_hints(kind)
+        _fields_by_class[kind] = {item.name: hints[item.name] for item in dataclasses.fields(kind)}
+    return _fields_by_class[kind]
 
 
 def _plain(item: object) -> Any:

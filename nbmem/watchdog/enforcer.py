@@ -67,7 +67,7 @@ class Enforcer:
         if self._clamp and (now > self._clamp[0] or room.available > margin):
             self.on_handled()
         elif self._is_unhandled and not self._clamp and room.available < margin // 2:
-            self._apply_clamp(now)
+            self._apply_clamp(now, slack=margin // 8)
 
     def _stop_growing_workers(self, is_short: bool) -> None:
         sizes = self._tree.sizes
@@ -90,10 +90,11 @@ class Enforcer:
             alarm = replace(self._last.alarm, stopped_workers=self._stopped)
             self._urgent.send(Raised(self._last.serial, alarm))
 
-    def _apply_clamp(self, now: float) -> None:
+    def _apply_clamp(self, now: float, slack: int) -> None:
         """A loop in C never runs the signal handler, but it does see `malloc` fail.
 
-        Some libraries abort instead, so this waits until the kill is all but certain.
+        Some libraries abort instead, so this waits until the kill is all but certain. The slack
+        is for the kernel's other threads.
         """
         import resource
 
@@ -101,7 +102,7 @@ class Enforcer:
         if size and hasattr(resource, "prlimit"):
             with contextlib.suppress(OSError, ValueError):
                 usual = resource.prlimit(self._pid, resource.RLIMIT_DATA)
-                resource.prlimit(self._pid, resource.RLIMIT_DATA, (size, usual[1]))
+                resource.prlimit(self._pid, resource.RLIMIT_DATA, (size + slack, usual[1]))
                 self._clamp = (now + _CLAMP_SECONDS, usual)
 
     def release_clamp(self) -> None:

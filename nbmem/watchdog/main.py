@@ -1,5 +1,6 @@
 """The watchdog's loop. On each beat it hears the kernel, samples, guards and records."""
 
+import os
 import select
 import socket
 import sys
@@ -184,7 +185,9 @@ def main(handles: list[int]) -> None:
     if sys.platform == "win32":
         sockets, dumps = [socket.fromshare(bytes.fromhex(input())) for _ in range(2)], None
     else:
-        sockets, dumps = [socket.socket(fileno=fd) for fd in handles[:2]], handles[2]
+        # Copies get low numbers, which `select` needs; the kernel's may be above 1023.
+        *ends, dumps = map(os.dup, handles)
+        sockets = [socket.socket(fileno=end) for end in ends]
     events, urgent = map(Channel, sockets)
     while events.is_open:
         select.select([events.socket], [], [])

@@ -78,7 +78,7 @@ class Goodbye(NamedTuple):
 class Answer(NamedTuple):
     serial: int
     cards: tuple[CardReading, ...]
-    workers: int | None
+    workers: int
     resident_peak: int
     tree_peak: int
     process_peaks: dict[int, int]

@@ -61,7 +61,7 @@ class Recorder:
             try:
                 self._writer.append((kind, at, _stored(kind, value)) for kind, at, value in batch)
                 self.error = None
-            except OSError as error:
+            except (OSError, TypeError) as error:
                 self.error = str(error)
 
 

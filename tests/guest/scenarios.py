@@ -46,7 +46,7 @@ RUNAWAYS = {
     ),
     "swallowing loop": (
         "",
-        "rows = []\nwhile True:\n    try:\n        for _ in range(99): rows.append(b'x' * 500_000)\n"
+        "rows = []\nwhile True:\n    try:\n        while True: rows.append(b'x' * 500_000)\n"
         "    except Exception:\n        pass",
     ),
     "loop in C": ("import itertools", "rows = list(map(b'x'.__mul__, itertools.repeat(500_000)))"),
@@ -152,7 +152,7 @@ def neighbour(_):
     """A loop of steady size runs while another process takes nearly all the RAM."""
     notebook = kernel()
     request = notebook.start(
-        "import os, time\nwhile not os.path.exists('stop'):\n    len(b'x' * 8 * 2**20); time.sleep(0.05)"
+        "import os, time\nwhile not os.path.exists('stop'): len(b'x' * 8 * 2**20); time.sleep(0.05)"
     )
     hog = (
         "import time; from nbmem.system.limits import Limits; limits, held = Limits(), []\n"

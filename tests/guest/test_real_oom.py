@@ -1,4 +1,4 @@
-"""The guard and post-mortems against a real OOM killer. Each guest boots once, for all its cases."""
+"""The guard and post-mortems against a real OOM killer. Each guest boots only once."""
 
 import functools
 import json

@@ -87,6 +87,18 @@ def test_flags_follow_the_real_limit(start_notebook):
     assert not notebook.run("x = 1").text
 
 
+def test_a_workers_spike_counts_against_the_limit(start_notebook):
+    notebook = start_notebook(env={"MEM_LIMIT": str(1000 * MIB)})
+    program = "import time; data = b'x' * (500 << 20); time.sleep(1)"
+
+    cell = notebook.run(
+        f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {program!r}]);"
+    )
+
+    assert notebook.last_codes() == ["spiked"]
+    assert "MiB with workers" in cell.text
+
+
 def test_thresholds_are_settings(notebook):
     notebook.run("%config NbMem.grew_size = '20 MB'")
     assert "kept 40 MiB" in notebook.run("a = b'x' * (40 << 20)").text

@@ -4,7 +4,7 @@ import time
 
 from nbmem.model.postmortem import PostMortem
 from nbmem.model.sizes import format_seconds, format_size
-from nbmem.render.blocks import Block, Card, Chart, Code, Heading, Table, Verbatim
+from nbmem.render.blocks import Block, Card, Chart, Code, Heading, Table, TableCell, Verbatim
 from nbmem.render.views.findings import finding_blocks
 
 _CONTEXT_LINES = 3
@@ -21,7 +21,9 @@ def view(report: PostMortem) -> Card:
         start = f"{format_seconds(-points[0][0])} before"
         blocks.append(Chart("RAM", points, start, "the end", report.limit))
     if holders := [holder for holder in report.holders if holder.ram]:
-        rows = [[Verbatim(h.name), Verbatim(h.description), format_size(h.ram)] for h in holders]
+        rows: list[list[TableCell]] = [
+            [Verbatim(h.name), Verbatim(h.description), format_size(h.ram)] for h in holders
+        ]
         blocks.append(Table(["Largest holders before that", "", ">RAM"], rows))
     for finding in report.findings:
         blocks += finding_blocks(finding)

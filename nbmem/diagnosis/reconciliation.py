@@ -1,11 +1,17 @@
 """Accounts that add up to what the process has, and what they say about getting memory back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbmem.model.explanation import Division
 from nbmem.model.findings import Role, Slice
 from nbmem.model.gpus import Gpu
 from nbmem.model.sizes import MIB, format_size
+
+PREALLOCATION_SETTINGS = {
+    "JAX": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
+    "TensorFlow": ("TF_FORCE_GPU_ALLOW_GROWTH", "true"),
+}
 
 _WORTH_A_NOTE = 100 * MIB
 
@@ -81,18 +87,16 @@ def ram_notes(facts: RamFacts) -> list[str]:
     return notes
 
 
-def gpu_notes(gpu: Gpu, frameworks: set[str]) -> list[str]:
+def gpu_notes(gpu: Gpu, preallocators: Sequence[str]) -> list[str]:
     cached = (gpu.reserved or 0) - (gpu.allocated or 0)
     outside = (gpu.process or 0) - max(gpu.reserved or 0, gpu.allocated or 0)
-    settings = {
-        "JAX": "XLA_PYTHON_CLIENT_PREALLOCATE=false",
-        "TensorFlow": "TF_FORCE_GPU_ALLOW_GROWTH=true",
-    }
+    if max(cached, outside) <= (gpu.capacity or 0) / 4:
+        return []
     return [
-        f"{name} keeps its pool on GPU {gpu.index} until a restart. That is preallocation, not a "
-        f"leak: with `{setting}` set before it starts, it takes only what it needs."
-        for name, setting in settings.items()
-        if name in frameworks and max(cached, outside) > (gpu.capacity or 0) / 4
+        f"{name} takes most of GPU {gpu.index} at first use, and keeps it until a restart. That is "
+        f"preallocation, not a leak: with `{'='.join(PREALLOCATION_SETTINGS[name])}` set before it "
+        "starts, it takes only what it needs."
+        for name in preallocators
     ]
 
 

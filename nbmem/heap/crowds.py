@@ -5,8 +5,8 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Collection, Iterator
-from time import perf_counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from nbmem.heap import libraries
 from nbmem.heap.layouts import Kind, Layouts
@@ -21,6 +21,7 @@ _DEPTH = 5
 _COMMON = 64
 """With more large members than this, sampling will meet its share of them."""
 _NUMBERS = {int, float, bool, type(None)}
+_PLAIN_HASH: object = object.__hash__
 _SKIPS_A_SECOND = 10_000_000
 
 
@@ -46,16 +47,19 @@ def in_random_order(crowd: Crowd, seconds: float) -> Iterator[object]:
 class Scan:
     """Searches all members at the speed of C for those that are, or hold, something notable."""
 
-    def __init__(self, layouts: Layouts, wanted: Collection[object]) -> None:
+    def __init__(
+        self, layouts: Layouts, clock: Callable[[], float], wanted: Collection[object]
+    ) -> None:
         self._layouts = layouts
+        self._clock = clock
         self._wanted = frozenset(wanted)
 
     def notable_members(self, crowd: Crowd, deadline: float) -> list[object]:
         found: dict[int, object] = {}
         members = crowd.members()
-        while perf_counter() < deadline and (block := list(itertools.islice(members, _BLOCK))):
+        while self._clock() < deadline and (block := list(itertools.islice(members, _BLOCK))):
             suspects = [block]
-            while suspects and perf_counter() < deadline:
+            while suspects and self._clock() < deadline:
                 block = suspects.pop()
                 if not self._has_notable(block):
                     continue
@@ -77,7 +81,7 @@ class Scan:
                 if layout.kind not in (Kind.ATOM, Kind.COMPOSITE) or callable(alike[0]):
                     continue
                 bulk = layout.reader.bulk if layout.reader else None
-                measure = len if _has_plain_length(alike[0]) else bulk or layout.sizeof
+                measure: Any = len if _has_plain_length(alike[0]) else bulk or layout.sizeof
                 sizes = libraries.attempt(list, map(measure, alike)) or [0]
                 unit = 8 if measure is len and layout.kind is Kind.COMPOSITE else 1
                 if max(sizes) * unit >= _LARGE:
@@ -97,7 +101,7 @@ def _by_type(values: list[object]) -> Iterator[list[object]]:
     """Numbers are left out. Types are compared by identity, which runs no metaclass."""
     types = list(map(type, values))
     # Once the metaclasses are known to be plain, a set is the fastest way to the distinct types.
-    if all(meta.__hash__ is type.__hash__ for meta in set(map(type, types))):
+    if all(meta.__hash__ is _PLAIN_HASH for meta in set(map(type, types))):
         distinct = list(set(types) - _NUMBERS)
     else:
         distinct = list(dict(zip(map(id, types), types, strict=True)).values())

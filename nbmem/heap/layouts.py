@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbmem.heap import libraries
+from nbmem.heap.modules import is_library_file
 from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
 from nbmem.heap.static import attributes, class_dict, class_flags, is_a, module_of, mro
 from nbmem.model.holders import Family
@@ -58,6 +59,14 @@ class Layouts(dict[int, Layout]):
         if key not in self:
             self[key] = _layout_of(value)
         return self[key]
+
+    def skip_library_functions(self) -> None:
+        """Their closures and annotations are half of what libraries' globals reach."""
+        self.of(_layout_of).contents = _user_function_contents
+
+
+def _user_function_contents(function: types.FunctionType) -> list[Any]:
+    return [] if is_library_file(function.__code__.co_filename) else gc.get_referents(function)
 
 
 def _layout_of(example: object) -> Layout:

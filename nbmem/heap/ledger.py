@@ -13,6 +13,7 @@ from nbmem.model.sizes import KIB, MIB
 from nbmem.model.tally import Tally
 
 _WORTH_LISTING = 64 * KIB
+_LARGE_GLOBAL = 8 * MIB
 _UNLISTED = 1
 """The bit of all the libraries' small globals together."""
 
@@ -44,8 +45,7 @@ class Account:
 class Ledger:
     """The accounts, largest first. It outlives the walk."""
 
-    def __init__(self, walk: Walk) -> None:
-        graph = Graph(walk)
+    def __init__(self, walk: Walk, graph: Graph) -> None:
         accounts, bits = _open_accounts(walk, graph)
         members = defaultdict(list)
         for number, mask in enumerate(graph.spread_bits(bits)):
@@ -75,22 +75,27 @@ class Ledger:
         listed = filter(_is_worth_listing, accounts)
         self.accounts = sorted(listed, key=lambda a: (a.owned.size, reaches[a]), reverse=True)
 
-    def held_only_by(self, accounts: Iterable[Account], among: Account | None = None) -> Tally:
-        """What dropping all of these would return; with `among`, only of that one's reach."""
-        others = ~sum({account.bit for account in accounts})
+    def held_only_by(self, accounts: Iterable[Account]) -> Tally:
+        """What dropping all of these would return."""
         total = Tally()
-        for mask, pool in self._pools.items():
-            if not mask & others and (among is None or mask & among.bit):
-                total.update(pool.returnable())
+        for _, pool in self._pools_of_only(accounts):
+            total.update(pool)
         return total
 
-    def parts_held_only_by(self, accounts: Iterable[Account]) -> Counter[int]:
+    def parts_held_only_by(
+        self, accounts: Iterable[Account], place: str | None = None
+    ) -> Counter[int]:
         """For the bit of each of these, the bytes it reaches that no holder but these does."""
-        others, sizes = ~sum({account.bit for account in accounts}), Counter[int]()
-        for mask, pool in self._pools.items():
-            if not mask & others:
-                sizes.update(dict.fromkeys(_bits_of(mask), pool.returnable().size))
+        sizes = Counter[int]()
+        for mask, pool in self._pools_of_only(accounts):
+            sizes.update(dict.fromkeys(_bits_of(mask), pool.at(place) if place else pool.size))
         return sizes
+
+    def _pools_of_only(self, accounts: Iterable[Account]) -> Iterator[tuple[int, Tally]]:
+        others = ~sum({account.bit for account in accounts})
+        return (
+            (mask, pool.returnable()) for mask, pool in self._pools.items() if not mask & others
+        )
 
 
 def _open_accounts(walk: Walk, graph: Graph) -> tuple[list[Account], dict[int, int]]:
@@ -99,7 +104,7 @@ def _open_accounts(walk: Walk, graph: Graph) -> tuple[list[Account], dict[int, i
     groups: dict[str, list[tuple[Root, Node]]] = defaultdict(list)
     bits: dict[int, int] = defaultdict(int)
     for root, node in walk.roots:
-        if root.is_library and (node.number in bits or weights[node.number] < MIB):
+        if root.is_library and (node.number in bits or weights[node.number] < _LARGE_GLOBAL):
             bits[node.number] |= _UNLISTED
         elif node.edges or node.is_cut_short or weights[node.number] >= _WORTH_LISTING:
             groups[root.group or root.name].append((root, node))

@@ -59,7 +59,8 @@ class Boundary:
 
     def _modules(self, *, libraries: bool) -> Iterator[tuple[str, dict[str, Any]]]:
         for module, names in self._namespaces.items():
-            is_skipped = module == "__main__" or module.partition(".")[0] == "nbmem"
+            # multiprocessing gives `__main__` a second name.
+            is_skipped = module.partition(".")[0] in ("__main__", "__mp_main__", "nbmem")
             if not is_skipped and _is_library(names) == libraries:
                 yield module, names
 

@@ -4,6 +4,7 @@
 proxies and lazy objects do. These go through the interpreter's own descriptors instead.
 """
 
+import ctypes
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard, TypeVar
@@ -16,7 +17,9 @@ class_name: Callable[[type], str] = vars(type)["__name__"].__get__
 class_flags: Callable[[type], int] = vars(type)["__flags__"].__get__
 module_dict: Callable[[object], dict[str, Any]] = vars(types.ModuleType)["__dict__"].__get__
 
-_BUILT_IN_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
 
 
 def is_a(value: object, kind: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
@@ -34,12 +37,11 @@ def module_of(kind: type) -> str:
 def instance_dict(value: object) -> Mapping[str, Any]:
     if is_a(value, type):
         return class_dict(value)
-    for base in mro(type(value)):
-        descriptor = class_dict(base).get("__dict__")
-        if is_a(descriptor, _BUILT_IN_DESCRIPTORS):
-            found = descriptor.__get__(value)  # type: ignore[attr-defined]
-            return found if type(found) is dict else {}
-    return {}
+    try:
+        found = _generic_dict(ctypes.py_object(value), None)
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}
 
 
 def attributes(value: object) -> Iterator[tuple[str, object]]:

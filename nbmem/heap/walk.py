@@ -14,7 +14,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from nbmem.heap import frames
@@ -37,10 +36,10 @@ Trail = tuple[object, "Trail"] | None
 _SMALL_ATOM = 4 * KIB
 _MOST_NODES = 100_000
 _MOST_PENDING = 50_000
-_THINNING = 16
+_THINNING = 8
 _MOST_CROWDS = 2_000
 _MOST_TRAILS = 4
-_WORTH_SCANNING = 1_000
+_WORTH_SAMPLING = 1_000
 
 
 @dataclass(slots=True)
@@ -87,17 +86,23 @@ class Walk:
     """Holds the user's objects, so it belongs in a function that `leaves_no_trace`."""
 
     def __init__(
-        self, boundary: Boundary, wanted: Collection[Key] = (), *, keeps_trails: bool = False
+        self,
+        boundary: Boundary,
+        clock: Callable[[], float],
+        wanted: Collection[Key] = (),
+        *,
+        keeps_trails: bool = False,
     ) -> None:
         """Objects in `wanted` become nodes even if they have one reference, or hide in a crowd."""
         self.nodes: list[Node] = []
         self.roots: list[tuple[Root, Node]] = []
         self.by_key: dict[Key, Node] = {}
         self.layouts = Layouts()
-        self.boundary = boundary
+        self.clock = clock
+        self._boundary = boundary
         self._wanted = wanted
         self._keeps_trails = keeps_trails
-        self._scan = Scan(self.layouts, wanted)
+        self._scan = Scan(self.layouts, clock, wanted)
         self._unfinished: list[_Queue | _Waiting] = []
 
     def add(self, roots: Iterable[Root], deadline: float) -> None:
@@ -109,11 +114,12 @@ class Walk:
                 self._unfinished.append(queue)
         self._resume(deadline)
 
-    def add_while_there_is_time(self, roots: Iterable[Root], deadline: float) -> None:
+    def add_libraries(self, roots: Iterable[Root], deadline: float) -> None:
         """For thousands of roots that are nearly all tiny, and forgotten at once if they are."""
+        self.layouts.skip_library_functions()
         queue: _Queue = deque()
         for root in roots:
-            now, nodes, tasks = perf_counter(), len(self.nodes), len(self._unfinished)
+            now, nodes, tasks = self.clock(), len(self.nodes), len(self._unfinished)
             if not self._may_go_on(deadline):
                 return
             self._add_root(root, queue)
@@ -134,18 +140,20 @@ class Walk:
         return is_bare and node.key not in self._wanted
 
     def _resume(self, deadline: float) -> None:
+        halfway = self._part_way_to(deadline, 0.5)
         while self._unfinished and self._may_go_on(deadline):
             # Small crowds first, since they pass on the time that they do not need.
             tasks = sorted(self._unfinished, key=_length, reverse=True)
             self._unfinished = []
             while tasks and self._may_go_on(deadline):
-                now = perf_counter()
+                now = self.clock()
                 share = (deadline - now) / len(tasks)
                 task = tasks.pop()
                 if isinstance(task, _Waiting):
                     self._sample(task, now + share)
                 else:
-                    self._drain(task, now + share)
+                    is_too_wide = now > halfway and len(task) > _WORTH_SAMPLING
+                    self._drain(self._thinned(task) if is_too_wide else task, now + share * 0.6)
             self._unfinished += tasks
 
     def finish(self) -> None:
@@ -154,8 +162,11 @@ class Walk:
                 node.is_cut_short = True
         self._unfinished = []
 
+    def _part_way_to(self, deadline: float, share: float) -> float:
+        return deadline * share + self.clock() * (1 - share)
+
     def _may_go_on(self, deadline: float) -> bool:
-        return perf_counter() < deadline and len(self.nodes) < _MOST_NODES
+        return self.clock() < deadline and len(self.nodes) < _MOST_NODES
 
     def _drain(self, queue: _Queue, deadline: float) -> None:
         layouts, admit, keeps_trails = self.layouts, self._admit, self._keeps_trails
@@ -202,7 +213,7 @@ class Walk:
         if node := self.by_key.get(id(value)):
             node.sightings += 1
             return node
-        if self.boundary.excludes(value):
+        if self._boundary.excludes(value):
             return None
         node = self._new_node(parent, id(value), value, max(1, references))
         layout = self.layouts.of(value)
@@ -250,14 +261,14 @@ class Walk:
         sample, queue, taken = self._new_sample(node, 1), _Queue(), 0
         notable: set[int] = set()
         try:
-            if crowd.length > _WORTH_SCANNING:
-                found = self._scan.notable_members(crowd, _part_way_to(deadline, 0.8))
+            if crowd.length > _WORTH_SAMPLING:
+                found = self._scan.notable_members(crowd, self._part_way_to(deadline, 0.8))
                 notable.update(map(id, found))
                 self._admit(found, node, trail, queue)
                 self._drain(queue, deadline)
             # Its members may hold crowds of their own, which need time too.
-            deadline = _part_way_to(deadline, 0.6)
-            members = in_random_order(crowd, deadline - perf_counter())
+            deadline = self._part_way_to(deadline, 0.6)
+            members = in_random_order(crowd, deadline - self.clock())
             most_tasks = len(self._unfinished) + _MOST_CROWDS
             most_nodes = (len(self.nodes) * 3 + _MOST_NODES) // 4
             while batch := list(itertools.islice(members, min(64, max(8, taken)))):
@@ -268,7 +279,7 @@ class Walk:
                 self._admit(batch, sample, trail, queue)
                 self._drain(queue, deadline)
                 is_full = len(self._unfinished) > most_tasks or len(self.nodes) > most_nodes
-                if is_full or perf_counter() > deadline:
+                if is_full or self.clock() > deadline:
                     break
         except (RuntimeError, IndexError):  # another thread changed the container
             node.is_cut_short = True
@@ -276,13 +287,15 @@ class Walk:
 
     def _thinned(self, queue: _Queue) -> _Queue:
         """A sample of a frontier that has grown wide without any wide container, as in a tree."""
-        kept, chance = _Queue(), random.Random(0).random
+        kept, chance, chosen = _Queue(), random.Random(0), 0
         samples: dict[int, Node] = {}
-        for value, node, trail in queue:
+        for position, (value, node, trail) in enumerate(queue):
+            if position % _THINNING == 0:
+                chosen = position + chance.randrange(_THINNING)
             reader = self.layouts[id(type(value))].reader
             if reader and len(kept) < _MOST_PENDING // 4:
                 kept.append((value, node, trail))
-            elif chance() * _THINNING >= 1:
+            elif position != chosen:
                 if node.value is value:
                     del self.by_key[id(value)]
             elif node.value is value:
@@ -297,10 +310,6 @@ class Walk:
 
 # Looking a member up on the enum takes as long as the rest of the loop's test.
 _COMPOSITE, _ATOM, _IGNORED = Kind.COMPOSITE, Kind.ATOM, Kind.IGNORED
-
-
-def _part_way_to(deadline: float, share: float) -> float:
-    return deadline * share + perf_counter() * (1 - share)
 
 
 def _length(task: _Queue | _Waiting) -> int:

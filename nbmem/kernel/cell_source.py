@@ -18,7 +18,6 @@ _GROWING_METHODS = (
     "put",
 )
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_UNNAMED_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 # Each keeps the line numbers.
 _MAGIC_TO_PYTHON = (
@@ -69,17 +68,29 @@ def effects_of(source: str) -> Effects:
     return effects
 
 
-def _actions(tree: ast.AST) -> Iterator[tuple[str, ast.expr | str]]:
-    """In the order of the source, leaving out functions' bodies."""
+def outside_functions(tree: ast.AST) -> Iterator[ast.AST]:
+    """Its nodes in the order of the source, without the bodies of functions and classes."""
     pending = [tree]
     while pending:
-        match node := pending.pop():
+        yield (node := pending.pop())
+        if not isinstance(node, _SCOPES):
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _actions(tree: ast.AST) -> Iterator[tuple[str, ast.expr | str]]:
+    settled: set[ast.AST] = set()
+    for node in outside_functions(tree):
+        match node:
+            case _ if node in settled:
+                continue
             case ast.Assign(targets=targets, value=ast.Constant(value=None)):
+                settled.update(targets)
                 yield from (("delete", target) for target in targets)
-                continue
             case ast.AugAssign(target=target):
+                settled.add(target)
                 yield "change", target
-                continue
+            case ast.comprehension(target=target):
+                settled.update(ast.walk(target))
             case (
                 ast.Name(ctx=ast.Del())
                 | ast.Attribute(ctx=ast.Del())
@@ -94,10 +105,8 @@ def _actions(tree: ast.AST) -> Iterator[tuple[str, ast.expr | str]]:
                 method in _GROWING_METHODS
             ):
                 yield "change", owner
-        if isinstance(node, _SCOPES):
-            yield "bind", node.name
-        elif not isinstance(node, _UNNAMED_SCOPES):
-            pending += reversed(list(ast.iter_child_nodes(node)))
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield "bind", node.name
 
 
 def root_name(node: ast.expr) -> str | None:

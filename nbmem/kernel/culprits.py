@@ -6,7 +6,7 @@ one. Where it is not, the cell's source tells the likely from the unlikely.
 
 import enum
 import re
-from time import perf_counter
+from time import thread_time
 
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.heap.parts import Root
@@ -44,19 +44,19 @@ def seconds_for(record: CellRecord) -> float:
 def find_culprits(
     session: Session, tracker: HolderTracker, record: CellRecord
 ) -> tuple[Growth, ...]:
-    deadline = perf_counter() + seconds_for(record) * 0.8
+    deadline = thread_time() + seconds_for(record) * 0.8
     inquiry = _Inquiry(session, record, tracker.ledger)
-    seconds = deadline - perf_counter()
+    seconds = deadline - thread_time()
     ledger = take_ledger(session, seconds, libraries=False, is_suspect=inquiry.is_suspect)
     blamed = inquiry.divide_growth(ledger)
-    if not inquiry.is_explained_by(blamed) and (left := deadline - perf_counter()) > seconds * 0.7:
+    if not inquiry.is_explained_by(blamed) and (left := deadline - thread_time()) > seconds * 0.7:
         wider = take_ledger(session, left, is_suspect=inquiry.is_suspect)
         if inquiry.is_explained_by(with_libraries := inquiry.divide_growth(wider)):
             ledger, blamed = wider, with_libraries
     for account in blamed:
         if record.execution_count and account.name in inquiry.effects.bound:
             tracker.made_in[account.name, account.identity] = record.execution_count
-    record_ledger(session, ledger, inquiry.authorship)
+    record_ledger(session, ledger, authorship=inquiry.authorship)
     maker = HolderMaker(session)
     return tuple(Growth(maker.of_account(account), *sizes) for account, sizes in blamed.items())
 

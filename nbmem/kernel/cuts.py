@@ -11,13 +11,14 @@ from nbmem.heap.parts import Root
 from nbmem.heap.walk import leaves_no_trace
 from nbmem.kernel import roots, shell_caches
 from nbmem.kernel.session import Session
-from nbmem.kernel.surveys import take_ledger
+from nbmem.kernel.surveys import COMMAND_SECONDS, take_ledger
 from nbmem.model.holders import as_label, in_words
 from nbmem.model.sizes import MIB
 from nbmem.model.tally import Tally
 
 _LARGE_OUTPUT = MIB
 _RECHECK_SECONDS = 0.3
+_OUTPUTS = "Cached outputs"
 
 
 class Cut(NamedTuple):
@@ -28,9 +29,19 @@ class Cut(NamedTuple):
     perform: Callable[[], None]
 
 
+def plan_cuts(session: Session, names: Sequence[str], figures: bool) -> tuple[Ledger, list[Cut]]:
+    """The cuts in the order to make them, and the walk behind them."""
+    ledger = take_ledger(session, COMMAND_SECONDS, libraries=False)
+    cuts = _plan(session, ledger, names, figures)
+    if any(cut.name == _OUTPUTS for cut in cuts):
+        # An output that a library holds too would be lost for nothing.
+        ledger = take_ledger(session, COMMAND_SECONDS)
+        cuts = _plan(session, ledger, names, figures)
+    return ledger, cuts
+
+
 @leaves_no_trace
-def plan_cuts(session: Session, ledger: Ledger, names: Sequence[str], figures: bool) -> list[Cut]:
-    """In the order to make them. None of them refers to the user's objects."""
+def _plan(session: Session, ledger: Ledger, names: Sequence[str], figures: bool) -> list[Cut]:
     shell = session.shell
     named = [a for a in ledger.accounts if a.kind == "variable" and a.name in names]
     errors = [a for a in ledger.accounts if a.kind == "traceback"]
@@ -58,7 +69,7 @@ def plan_cuts(session: Session, ledger: Ledger, names: Sequence[str], figures: b
     if outputs:
         drop = functools.partial(shell_caches.drop_outputs, shell, {a.identity for a in outputs})
         in_order = sorted(outputs, key=lambda account: account.execution_count or 0)
-        add("Cached outputs", _are_gone([a.name for a in in_order]), outputs, drop)
+        add(_OUTPUTS, _are_gone([a.name for a in in_order]), outputs, drop)
     return cuts
 
 

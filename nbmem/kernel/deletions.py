@@ -18,7 +18,7 @@ from nbmem.model.findings import Finding
 from nbmem.model.sizes import MIB, parse_size
 from nbmem.model.tally import Tally
 
-_MARKING_SECONDS = 0.015
+_MARKING_SECONDS = 0.025
 _MOST_NAMES = 12
 _NEVER_LARGE = 8 * MIB
 
@@ -33,7 +33,7 @@ def foresee(session: Session, source: str) -> Deletion | None:
     paths = list(dict.fromkeys(effects.deleted))[:_MOST_NAMES]
     for path in paths:
         with contextlib.suppress(BadInput):  # the cell will raise its own error, or skip the line
-            found = take_marks(session, path, _MARKING_SECONDS / len(paths), own_only=True)
+            found = take_marks(session, path, _MARKING_SECONDS / min(len(paths), 3), own_only=True)
             if found.tally.size >= _NEVER_LARGE:
                 marks[path] = found
     return Deletion(effects, marks) if marks else None

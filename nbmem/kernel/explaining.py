@@ -1,21 +1,83 @@
-"""Explaining a memory error, live or from text."""
+"""Explaining a memory error: live, under its traceback, or from text."""
 
+from dataclasses import replace
+
+from nbmem.heap.static import class_name
+from nbmem.kernel.live.recognition import Recognised, is_broken_pool, recognise
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
+from nbmem.model.errors import BadInput
 from nbmem.model.explanation import Explanation
+from nbmem.model.message import Message
 
 
 def is_memory_error(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return recognise(error) is not None or is_broken_pool(error)
 
 
-def explain_error(session: Session, error: BaseException, record: CellRecord) -> Explanation | None:
-    return explain(session, error)
+def explain_error(
+    session: Session, error: BaseException, record: CellRecord | None
+) -> Explanation | None:
+    from nbmem.heap.walk import leaves_no_trace
+
+    explanation = leaves_no_trace(_diagnose)(session, error, record)
+    if (
+        explanation
+        and record
+        and (last := session.last_explanation)
+        and _is_repeat(explanation, last)
+    ):
+        return replace(explanation, repeats=last.repeats + 1)
+    return explanation
 
 
 def explain(session: Session, error: str | BaseException | None) -> Explanation | None:
-    from nbmem.inquiry.explain_text import explain_text
+    last = session.last_explanation
+    if isinstance(error, str):
+        from nbmem.inquiry.explain_text import explain_text
 
-    if error is None:
-        return session.last_explanation
-    return explain_text(error if isinstance(error, str) else f"{type(error).__name__}: {error}")
+        return explain_text(error)
+    if error is not None and not isinstance(error, BaseException):
+        raise BadInput(f"explain takes text or an exception, not {class_name(type(error))}")
+    count = session.holders.cell_of_error(error) if error is not None and session.holders else None
+    if error is None or (last and count and count == last.execution_count):
+        return last and replace(last, repeats=0)  # asked for, it is shown in full
+    other = Explanation("none", None, f"This {class_name(type(error))} is not about memory")
+    return explain_error(session, error, None) or other
+
+
+def _diagnose(
+    session: Session, error: BaseException, record: CellRecord | None
+) -> Explanation | None:
+    from nbmem.kernel.live import gpu, host
+    from nbmem.kernel.live.failing_code import FailingCode
+
+    found = recognise(error)
+    is_kill = found is None or found.message.kind == "oom_kill"
+    kills = session.holders.count_new_oom_kills() if is_kill and session.holders else None
+    if found is None and kills and is_broken_pool(error):
+        found = Recognised(error, Message("oom_kill", "python", topic="worker-killed"))
+    if found is None:
+        return None
+    link, message = found
+    code = FailingCode(error, link, record.source if record else "")
+    match message.kind:
+        case "gpu_oom":
+            explanation = gpu.explain_gpu(session, error, message, code, record)
+        case "host_oom":
+            explanation = host.explain_ram(session, error, message, code)
+        case "shm_exhausted":
+            explanation = host.explain_shared_memory(message)
+        case _:
+            explanation = host.explain_kill(session, message, record, kills)
+    count = record.execution_count if record else None
+    place, line = code.where(count)
+    return replace(explanation, title=explanation.title + place, execution_count=count, line=line)
+
+
+def _is_repeat(new: Explanation, last: Explanation) -> bool:
+    """It has nothing to add, except that the last error was in the way."""
+    codes = {finding.code for finding in new.findings} - {"earlier-error"}
+    is_alike = (new.kind, new.causes[:1], new.line) == (last.kind, last.causes[:1], last.line)
+    is_recent = (new.execution_count or 0) - (last.execution_count or 0) <= 5
+    return is_alike and is_recent and codes <= {finding.code for finding in last.findings}

@@ -83,7 +83,7 @@ def _checked(session: Session, names: Sequence[str]) -> list[str]:
 
 
 def _forecast(session: Session, names: list[str], figures: bool) -> Freed:
-    cuts = plan_cuts(session, take_ledger(session, COMMAND_SECONDS), names, figures)
+    _, cuts = plan_cuts(session, names, figures)
     steps = [FreeStep(name, None, None) for name, _ in _releases()]
     steps += [FreeStep(cut.name, cut.forecast.ram, cut.forecast.gpu, cut.cost) for cut in cuts]
     return Freed(0, 0, tuple(steps), dry_run=True)
@@ -94,17 +94,18 @@ def _cut_holders(
 ) -> Freed:
     start = _level(session)
     marks = {n: take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names}
-    ledger = take_ledger(session, COMMAND_SECONDS)
-    cuts = plan_cuts(session, ledger, names, figures)
+    ledger, cuts = plan_cuts(session, names, figures)
     trim_heap()  # what the walk itself took must not pass for the first cut's
     steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
     if cuts:
         fall = _Level(*map(sum, zip(fall, start.above(_level(session)), strict=True)))
-        ledger = take_ledger(session, COMMAND_SECONDS)
+        ledger = take_ledger(session, COMMAND_SECONDS, libraries=False)
     if session.holders:
         session.holders.size_when_released = session.memory().committed
-    findings = tuple(_still_held(session, marks))
+    findings = tuple(_still_held(session, marks, fall))
     summary = holders.summarise(session, ledger)
+    if summary.notes:  # they may blame native code for what a library's global holds
+        summary = holders.top(session)
     notes = [*summary.notes, *_pool_notes(fall)]
     return Freed(fall.ram, fall.gpu, tuple(steps), False, findings, _largest(summary), tuple(notes))
 
@@ -152,11 +153,12 @@ def _level(session: Session) -> _Level:
     return _Level(session.memory().resident, reserved, sum(pool.allocated for pool in pools))
 
 
-def _still_held(session: Session, deleted: dict[str, Marks]) -> Iterator[Finding]:
+def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> Iterator[Finding]:
     large = {name: marks for name, marks in deleted.items() if marks.tally.size >= MIB}
     for name, marks in large.items():
         maker = HolderMaker(session)
-        paths = find_paths(session, marks, COMMAND_SECONDS / len(large))
+        is_missing = fall.ram + fall.live < marks.tally.size * 0.9
+        paths = find_paths(session, marks, COMMAND_SECONDS / len(large), libraries=is_missing)
         held = min(marks.tally.size, sum(path.holds.size for path in paths))
         if held >= MIB:
             if session.holders:

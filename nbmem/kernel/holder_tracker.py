@@ -6,6 +6,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
+from nbmem.system.deaths import count_oom_kills
+
 if TYPE_CHECKING:
     from nbmem.heap.ledger import Ledger
     from nbmem.heap.paths import Marks
@@ -36,9 +38,10 @@ class HolderTracker:
         self.size_when_released: int | None = None
         self.size_at_load = session.memory().committed
         self.modules_at_load = len(sys.modules)
-        self.before_error: tuple[Failure, Ledger] | None = None
-        """The error that the latest one replaced, and the last walk that saw it."""
+        self.before_error: tuple[int | None, Ledger] | None = None
+        """The cell of the error that the latest one replaced, and the last walk before that."""
         self._session = session
+        self._oom_kills = count_oom_kills(session.limits.cgroups)
         self._failure: Failure | None = None
         self._deletion: Deletion | None = None
         self._culprits: tuple[float, tuple[Growth, ...]] | None = None
@@ -74,6 +77,11 @@ class HolderTracker:
         failure = self._failure
         return failure.execution_count if failure and failure.error == id(error) else None
 
+    def count_new_oom_kills(self) -> int | None:
+        """Since this was last asked; None where the OS keeps no count."""
+        before, self._oom_kills = self._oom_kills, count_oom_kills(self._session.limits.cgroups)
+        return None if before is None or self._oom_kills is None else self._oom_kills - before
+
     def remember_deleted(self, marks: dict[str, Marks]) -> None:
         self.deleted = dict([*self.deleted.items(), *marks.items()][-_REMEMBERED_DELETIONS:])
 
@@ -82,4 +90,6 @@ class HolderTracker:
             failure = Failure(id(vars(sys).get("last_value")), record.execution_count)
             if failure != self._failure:
                 earlier, self._failure = self._failure, failure
-                self.before_error = (earlier, self.ledger) if earlier and self.ledger else None
+                self.before_error = (
+                    (earlier.execution_count, self.ledger) if earlier and self.ledger else None
+                )

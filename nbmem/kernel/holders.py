@@ -3,8 +3,14 @@
 import sys
 from collections.abc import Iterable
 
-from nbmem import frameworks
-from nbmem.diagnosis.reconciliation import RamFacts, divide_gpu, divide_ram, gpu_notes, ram_notes
+from nbmem.diagnosis.reconciliation import (
+    PREALLOCATION_SETTINGS,
+    RamFacts,
+    divide_gpu,
+    divide_ram,
+    gpu_notes,
+    ram_notes,
+)
 from nbmem.heap import free_lists
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.kernel import shell_caches
@@ -12,7 +18,6 @@ from nbmem.kernel.cell_source import Authorship
 from nbmem.kernel.session import Session
 from nbmem.kernel.surveys import COMMAND_SECONDS, HolderMaker, find_paths, take_ledger, take_marks
 from nbmem.model.errors import BadInput
-from nbmem.model.gpus import pools_by_index
 from nbmem.model.holders import Holder, Holders, as_label
 from nbmem.model.sizes import KIB, MIB, format_size
 from nbmem.model.tally import Tally
@@ -30,17 +35,16 @@ def top(session: Session) -> Holders:
 
 
 def summarise(session: Session, ledger: Ledger) -> Holders:
-    holders = record_ledger(session, ledger, _authorship(session), len(ledger.accounts))
+    holders = record_ledger(session, ledger, len(ledger.accounts))
     gpus = session.status().gpus
     facts = _ram_facts(session, ledger)
     divisions, notes = [divide_ram(facts)], ram_notes(facts)
-    pools = pools_by_index(frameworks.read_pools(), session.cards())
     for gpu in gpus:
         parts = [(h.kind, p.size) for h in holders for p in h.gpus if p.index == gpu.index]
         named = sum(size for kind, size in parts if kind == "variable")
         if division := divide_gpu(gpu, named, sum(size for _, size in parts) - named):
             divisions.append(division)
-            notes += gpu_notes(gpu, {pool.framework for pool in pools.get(gpu.index, ())})
+            notes += gpu_notes(gpu, loaded_preallocators())
     idle = ledger.held_only_by(a for a in ledger.accounts if a.kind in ("output", "traceback"))
     if idle.size >= 10 * MIB:
         notes.insert(
@@ -52,13 +56,14 @@ def summarise(session: Session, ledger: Ledger) -> Holders:
 
 
 def record_ledger(
-    session: Session, ledger: Ledger, authorship: Authorship, count: int = _PUBLISHED
+    session: Session, ledger: Ledger, count: int = _PUBLISHED, authorship: Authorship | None = None
 ) -> list[Holder]:
     """Keep a walk's result, for the next flag and in the journal. Returns its largest holders."""
     if tracker := session.holders:
         tracker.ledger = ledger
         present = {(account.name, account.identity) for account in ledger.accounts}
         tracker.made_in = {key: cell for key, cell in tracker.made_in.items() if key in present}
+    authorship = authorship or _authorship(session)
     maker, failed = HolderMaker(session), _failed_cells(session)
     holders = [
         maker.of_account(account, _made_in(session, account, authorship, failed))
@@ -68,6 +73,10 @@ def record_ledger(
     ]
     session.publish("holders", [h for h in holders[:_PUBLISHED] if h.ram + h.gpu >= MIB])
     return holders
+
+
+def loaded_preallocators() -> list[str]:
+    return [name for name in PREALLOCATION_SETTINGS if name.lower() in sys.modules]
 
 
 def why(session: Session, name: str) -> Holders:

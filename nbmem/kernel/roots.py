@@ -26,9 +26,11 @@ class KeptError(NamedTuple):
 class Roots:
     """Holds the user's objects, so it belongs in a function that `leaves_no_trace`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, explained: BaseException | None = None) -> None:
+        """The locals of the user's frames in the `explained` error are holders one by one."""
         self._shell: Any = session.shell
-        self.errors = kept_errors(session)
+        self._explained = explained
+        self.errors = kept_errors(session, explained)
         entries = [entry for error in self.errors for entry in error.entries]
         # An error's locals are roots themselves; through the error they would be met twice.
         kept = [*entries, *frames.frames_kept_by(entries), _figure_managers()]
@@ -40,7 +42,7 @@ class Roots:
         for output in shell_caches.outputs(self._shell):
             yield Root(output.name, "output", output.value, output.execution_count)
         for error in self.errors:
-            yield from _error_roots(error)
+            yield from _error_roots(error, is_itemised=error.error is self._explained is not None)
         yield from _figure_roots()
         yield from _running_roots()
         for path, names in shell_caches.script_namespaces(self._shell).items():
@@ -57,9 +59,14 @@ class Roots:
                 yield root
 
 
-def kept_errors(session: Session) -> list[KeptError]:
+def label_of(session: Session, error: BaseException) -> str:
+    return next(kept.label for kept in kept_errors(session, error) if kept.error is error)
+
+
+def kept_errors(session: Session, explained: BaseException | None = None) -> list[KeptError]:
     found: list[KeptError] = []
-    for error in shell_caches.errors(session.shell):
+    errors = [error for error in shell_caches.errors(session.shell) if error is not explained]
+    for error in errors if explained is None else [explained, *errors]:
         count = session.holders.cell_of_error(error) if session.holders else None
         label = "an earlier error" if found else "the last error"
         label = label if count is None else f"the error from cell {count}"
@@ -72,12 +79,12 @@ def kept_errors(session: Session) -> list[KeptError]:
     return found
 
 
-def _error_roots(kept: KeptError) -> Iterator[Root]:
+def _error_roots(kept: KeptError, is_itemised: bool) -> Iterator[Root]:
     # The user's frames first: what they pass to a library is then known by the user's name for it.
     for frame in sorted(frames.frames_kept_by(kept.entries), key=_is_in_library):
+        group = None if is_itemised and not _is_in_library(frame) else kept.label
         for name, value in _locals(frame):
-            name = f"{name} in {kept.label}"
-            yield Root(name, "traceback", value, kept.execution_count, kept.label)
+            yield Root(f"{name} in {kept.label}", "traceback", value, kept.execution_count, group)
     yield Root("sys.last_value", "traceback", kept.error, kept.execution_count, kept.label)
 
 

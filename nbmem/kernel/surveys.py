@@ -1,9 +1,10 @@
 """Walks of this notebook's heap. What they return refers to none of the user's objects."""
 
+import time
 from collections.abc import Callable, Collection
-from time import perf_counter
 
 from nbmem import frameworks
+from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.heap.parts import Root
 from nbmem.heap.paths import Marks, Path, mark, paths_to
@@ -21,6 +22,7 @@ COMMAND_SECONDS = 1.6
 
 # The rest of the time goes to the graph's arithmetic.
 _WALKING_SHARE = 0.8
+_BRIEF_SECONDS = 0.1
 
 
 @leaves_no_trace
@@ -32,15 +34,16 @@ def take_ledger(
     is_suspect: Callable[[Root], bool] | None = None,
 ) -> Ledger:
     """Suspects are measured first, and may take most of the time."""
-    return Ledger(_walk(session, seconds, libraries, is_suspect))
+    roots = Roots(session)
+    walk = _filled(Walk(roots.boundary, _clock_for(seconds)), roots, seconds, libraries, is_suspect)
+    return Ledger(walk, Graph(walk))
 
 
 @leaves_no_trace
 def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = False) -> Marks:
-    deadline = perf_counter() + seconds * _WALKING_SHARE
     value = resolve(path, shell_caches.namespace(session.shell))
-    walk = Walk(Roots(session).boundary)
-    walk.add([Root(path, "variable", value)], deadline)
+    walk = Walk(Roots(session).boundary, _clock_for(seconds))
+    walk.add([Root(path, "variable", value)], walk.clock() + seconds * _WALKING_SHARE)
     return mark(walk, borrowed_weights=not own_only)
 
 
@@ -48,30 +51,45 @@ def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = 
 def find_paths(
     session: Session, marks: Marks, seconds: float, libraries: bool = True
 ) -> list[Path]:
-    return paths_to(marks, _walk(session, seconds, libraries, None, marks.types))
+    roots = Roots(session)
+    walk = Walk(roots.boundary, _clock_for(seconds), marks.types, keeps_trails=True)
+    return paths_to(marks, _filled(walk, roots, seconds, libraries))
 
 
-def _walk(
-    session: Session,
+def walk_after_error(
+    session: Session, error: BaseException, seconds: float, wanted: Collection[Key]
+) -> Walk:
+    """For a caller that `leaves_no_trace`."""
+    roots = Roots(session, error)
+    return _filled(
+        Walk(roots.boundary, _clock_for(seconds), wanted), roots, seconds, libraries=False
+    )
+
+
+def _clock_for(seconds: float) -> Callable[[], float]:
+    """A brief walk counts its own work only: on a busy machine it would otherwise see nothing."""
+    return time.thread_time if seconds <= _BRIEF_SECONDS else time.perf_counter
+
+
+def _filled(
+    walk: Walk,
+    roots: Roots,
     seconds: float,
     libraries: bool,
-    is_suspect: Callable[[Root], bool] | None,
-    wanted: Collection[Key] = (),
+    is_suspect: Callable[[Root], bool] | None = None,
 ) -> Walk:
-    start = perf_counter()
+    start = walk.clock()
 
     def after(share: float) -> float:
         return start + seconds * _WALKING_SHARE * share
 
-    roots = Roots(session)
-    walk = Walk(roots.boundary, wanted, keeps_trails=bool(wanted))
     in_notebook = list(roots.in_notebook())
     if is_suspect:
         walk.add(filter(is_suspect, in_notebook), after(0.6))
         in_notebook = [root for root in in_notebook if not is_suspect(root)]
     walk.add([*in_notebook, *roots.boundary.own_module_roots()], after(0.8 if libraries else 1))
     if libraries:
-        walk.add_while_there_is_time(roots.in_libraries(), after(1))
+        walk.add_libraries(roots.in_libraries(), after(1))
     return walk
 
 
@@ -104,6 +122,7 @@ class HolderMaker:
             account.reach.size - account.owned.size,
             account.shares_with,
             account.owned.absent,
+            account.family,
         )
 
     def of_path(self, path: Path, made_in: int | None = None) -> Holder:

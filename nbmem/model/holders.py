@@ -43,6 +43,7 @@ class Holder(Value, Shown):
     shared_with: str | None = None
     not_resident: int = 0
     """Mapped files, and pages that were never written."""
+    family: Family = "object"
 
     @property
     def label(self) -> str:

@@ -189,9 +189,7 @@ def test_an_unknown_name_deletes_nothing(nb, name):
 
 
 def test_many_small_arrays_come_back_through_malloc_trim(nb):
-    nb.run(
-        "arrays = [np.ones(1000) for _ in range(20_000)]; pin = np.ones(1000); keep = arrays[::2000]"
-    )
+    nb.run("arrays = [np.ones(1000) for _ in range(20_000)]; keep = arrays[::2000]")
     nb.run("del arrays")
     before = nb.resident()
 

@@ -1,5 +1,8 @@
 """Sizes in `top`, against what the process really grew by."""
 
+import subprocess
+import sys
+
 import pytest
 
 MIB = 1 << 20
@@ -29,14 +32,15 @@ VALUES = {
         "looked_up(pandas.Series(1.0, np.arange(2 * 10**6)[::-1] ** 2 % 10**12))",
     ),
     "arrow": ("pyarrow", "pyarrow.table({'n': np.arange(10**6), 's': texts(10**6)}).slice(5, 9)"),
-    "polars": ("polars", "polars.DataFrame({'n': np.arange(10**6), 's': texts(10**6)})"),
-    "polars short strings": ("polars", "polars.Series(['a', 'bc'] * 3_000_000)"),
+    "polars": ("polars", "polars.DataFrame({'n': np.arange(10**7), 's': ['a', 'bc'] * 5_000_000})"),
     "sparse": ("scipy.sparse", "scipy.sparse.identity(6_000_000, format='csr')"),
     "image": ("PIL.Image", "PIL.Image.new('RGB', (5000, 4000), 'red')"),
 }
 
-HELPERS = """
-import collections, functools
+# A new process, since one that has freed memory before reuses it without growing.
+SCRIPT = """
+import collections, functools, sys
+import nbmem, numpy as np, psutil
 
 class Point:
     def __init__(self, x, y):
@@ -52,30 +56,30 @@ def texts(count):
 def looked_up(series):
     series.loc[4]
     return series
+
+def settled_size():
+    nbmem.kernel.freeing.free(nbmem.kernel.session.current(), [], only='caches')
+    return psutil.Process().memory_info().rss - psutil.Process().memory_info().shared
+
+library, expression = sys.argv[1:]
+exec(f'import nbmem.kernel.freeing, {library or "sys"}')
+before = settled_size()
+value = eval(expression)
+grown = settled_size() - before
+print(next(holder.ram for holder in nbmem.top() if holder.name == 'value'), grown)
 """
 
 
 @pytest.mark.parametrize("case", VALUES)
-def test_a_size_is_what_the_process_grew_by(nb, case):
+def test_a_size_is_what_the_process_grew_by(case, monkeypatch):
     library, expression = VALUES[case]
-    if library:
-        pytest.importorskip(library)
-        nb.run(f"import {library}")
-    nb.run(HELPERS)
-    nb.run(f"value = {expression}")
+    pytest.importorskip(library or "numpy")
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # mimalloc keeps a varying reserve
 
-    claimed = nb.top()["value"]["ram"]
+    printed = subprocess.check_output([sys.executable, "-c", SCRIPT, library, expression])
 
-    if library == "polars":  # its allocator gives pages back only after a while
-        rows = nb.evaluate("len(value)")
-        witness = rows * 16 + (rows * (70 + 8) if case == "polars" else 0)
-    else:
-        nb.evaluate("nbmem.free() and None")
-        before = nb.resident()
-        nb.run("del value")
-        nb.evaluate("nbmem.free() and None")
-        witness = before - nb.resident()
-    assert claimed == pytest.approx(witness, rel=0.05)
+    claimed, grown = map(int, printed.split())
+    assert claimed == pytest.approx(grown, rel=0.05)
 
 
 def test_a_buffer_that_several_names_share_counts_once(nb):
@@ -106,6 +110,13 @@ def test_libraries_that_share_memory_count_it_once(nb):
     assert top["wide"]["ram"] == pytest.approx(160_000_000, rel=0.01)
     assert top["wide"]["frees"] == pytest.approx(80_000_000, rel=0.01)
     assert top["narrow"]["ram"] < MIB
+
+
+def test_polars_counts_long_strings_with_their_views(nb):
+    pytest.importorskip("polars")
+    nb.run("import polars; texts = polars.Series([f'{i:070}' for i in range(500_000)]).implode()")
+
+    assert nb.top()["texts"]["ram"] == pytest.approx(500_000 * (16 + 70), rel=0.01)
 
 
 def test_a_list_is_not_robbed_by_its_loop_variable(nb):

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import built_in, class_dict, instance_dict, is_a, mro
+from nbmem.heap.static import built_in, class_dict, class_name, instance_dict, is_a, mro
 from nbmem.model.tally import RAM, Use
 
 T = TypeVar("T")
@@ -22,6 +22,7 @@ _SPARSE_PARTS = {
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
 _CUDA_BLOCK = 512
+_MOST_TERMS = 100_000
 
 
 def _without_overrides(read: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -62,10 +63,24 @@ def _buffers(tensor: object, use: Use) -> list[Buffer]:
         return []
 
 
+@_without_overrides
+def graph_of(tensor: object) -> Any:
+    try:
+        return _get(tensor, "grad_fn")
+    except RuntimeError:  # a view whose base was changed in place
+        return None
+
+
+def count_terms(tensor: object) -> int:
+    """How many values with a graph were added up to make it."""
+    node, terms = graph_of(tensor), 0
+    while class_name(type(node)).startswith("AddBackward") and terms < _MOST_TERMS:
+        node, terms = node.next_functions[0][0], terms + 1
+    return terms
+
+
 def _tensor(tensor: object) -> list[Any]:
-    graph = None
-    with contextlib.suppress(RuntimeError):  # a view whose base was changed in place
-        graph = _get(tensor, "grad_fn")
+    graph = graph_of(tensor)
     if is_a(tensor, _torch.nn.Parameter):
         use: Use = "weights"
     else:
@@ -94,8 +109,8 @@ def _graph_node(node: object) -> list[Any]:
 
 def _saved_names(kind: type) -> list[str]:
     """Never `_saved_*`: unpacking one runs the user's hooks, and a checkpoint's forward pass."""
-    names = (name for base in mro(kind)[-2:] for name in class_dict(base))
-    return [name for name in names if name.startswith("_raw_saved_") or name == "variable"]
+    native = next(base for base in mro(kind) if "next_functions" in class_dict(base))
+    return [name for name in class_dict(native) if name.startswith(("_raw_saved_", "variable"))]
 
 
 def _saved_tensor(slot: Any) -> list[Any]:
@@ -131,17 +146,38 @@ def _describe_tensor(tensor: object) -> str:
     return f"{_shape(tensor)} {dtype}{place}" + ("" if _get(tensor, "is_leaf") else ", with graph")
 
 
-def parameters_of(module: object) -> list[Any]:
-    """Like `Module.parameters`, which a subclass may override."""
-    modules, seen, found = [module], {id(module)}, {}
-    for current in modules:
-        stored = instance_dict(current)
-        found.update({id(tensor): tensor for tensor in _tensors_in(stored.get("_parameters"))})
-        for child in list(dict.values(stored.get("_modules", {}))):
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
+class ParameterSizes(NamedTuple):
+    total: int
+    trainable: int
+    is_half: bool
+
+
+def modules_of(module: object) -> list[object]:
+    """Like `Module.modules`, which a subclass may override."""
+    pending, found = [module], {}
+    while pending:
+        current = pending.pop()
+        if current is not None and id(current) not in found:
+            found[id(current)] = current
+            pending += reversed(dict.values(instance_dict(current).get("_modules", {})))
     return list(found.values())
+
+
+def parameters_of(module: object) -> list[Any]:
+    registries = (instance_dict(part).get("_parameters") for part in modules_of(module))
+    return list({id(tensor): tensor for tensor in _tensors_in(*registries)}.values())
+
+
+@_without_overrides
+def parameter_sizes(module: object) -> ParameterSizes:
+    """Zero for a model that is spread over several GPUs, or offloaded: no one card needs it all."""
+    parameters = parameters_of(module)
+    devices = {str(_get(parameter, "device")) for parameter in parameters} - {"cpu"}
+    if len(devices) > 1 or "meta" in devices:
+        parameters = []
+    total = sum(map(_bulk, parameters))
+    trainable = sum(_bulk(p) for p in parameters if _get(p, "requires_grad"))
+    return ParameterSizes(total, trainable, total < 3 * sum(map(_Tensor.numel, parameters)))
 
 
 def _describe_module(module: object) -> str:
@@ -160,6 +196,7 @@ READERS = {
         ["TensorBase", "_TensorBase"],
         Reader(_safe(_tensor), _safe(_describe_tensor), _safe(_bulk), _safe(_shape), "tensor"),
     ),
+    "SavedTensor": Reader(_safe(_saved_tensor)),
     "StorageBase": Reader(_storage),
     "_FunctionBase": Reader(_safe(_graph_node), family="tensor", identity="wrapper"),
     "Module": Reader(_safe(_module), _safe(_describe_module), family="model"),

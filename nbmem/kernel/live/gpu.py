@@ -1,0 +1,236 @@
+"""Explains a GPU error from the allocator, the driver, the failing frames and the holders."""
+
+import os
+import sys
+from dataclasses import replace
+from typing import Any
+
+from nbmem import frameworks
+from nbmem.diagnosis.cause_findings import cause_findings, failure_figures
+from nbmem.diagnosis.causes import GpuFailure, divide, rank_causes
+from nbmem.diagnosis.live_gpu import GpuFacts, gpu_findings
+from nbmem.diagnosis.live_tensors import TensorFacts
+from nbmem.diagnosis.reported import explain_message
+from nbmem.frameworks import cuda_driver
+from nbmem.heap import libraries
+from nbmem.kernel import holders, shell_caches
+from nbmem.kernel.live.failing_code import FailingCode
+from nbmem.kernel.live.inventory import Inventory
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellRecord
+from nbmem.model.explanation import Explanation
+from nbmem.model.gpus import CardReading, GpuProcess, PoolReading, card_of, index_of
+from nbmem.model.live import Kept, Work
+from nbmem.model.message import Message
+
+_FRAMEWORKS = {"pytorch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX", "cupy": "CuPy"}
+_NOTABLE = 0.02
+
+
+def explain_gpu(
+    session: Session,
+    error: BaseException,
+    message: Message,
+    code: FailingCode,
+    record: CellRecord | None,
+) -> Explanation:
+    """Its title is the event without the place."""
+    session.status()
+    pools, cards = frameworks.read_pools(), session.cards()
+    pool = _failing_pool(message, pools)
+    if pool is None:
+        return _without_a_pool(message, cards)
+    others = [p for p in pools if p.device.ordinal == pool.device.ordinal and p is not pool]
+    segments = _segments(pool)
+    failure = replace(
+        _failure(message, pool, others, card_of(pool.device, cards)),
+        device=index_of(pool.device, cards),
+        expandable_segments=any(segment.get("is_expandable") for segment in segments),
+    )
+    causes = rank_causes(failure)
+    if pool.framework != "PyTorch":  # the other two are told in PyTorch's terms
+        causes = tuple(c for c in causes if c not in ("fragmentation", "process_limit"))
+    place = f"{pool.device.backend}:{pool.device.ordinal}"
+    inventory, tensors = _read_tensors(session, error, code, failure, place)
+    least = int(failure.whole * _NOTABLE)
+    blocks = (block for segment in segments for block in segment["blocks"])
+    facts = GpuFacts(
+        tensors,
+        inventory.largest(least),
+        _growth_left([*session.history, *filter(None, [record])], failure.device, least),
+        inventory.held_by_error.at(place),
+        others,
+        [name for name in holders.loaded_preallocators() if name != pool.framework],
+        max((block["size"] for block in blocks if block["state"] == "inactive"), default=None),
+    )
+    is_plain = message.topic in ("allocation", "outside-allocator") and causes
+    findings = gpu_findings(facts, causes) if is_plain else explain_message(message).findings
+    divisions = [divide(failure)]
+    if "live_tensors" in causes:
+        earlier = sum(idle.size for idle in tensors.idle if idle.sort == "error")
+        divisions.append(inventory.divide(failure.allocated or 0, earlier))
+    return Explanation(
+        "gpu_oom",
+        message.origin,
+        f"GPU {failure.device} ran out of memory",
+        _public_facts(message, failure),
+        causes,
+        findings,
+        (" ".join([*failure_figures(failure), "This is the GPU's own memory, not RAM or disk."]),),
+        tuple(filter(None, divisions)),
+    )
+
+
+def _failing_pool(message: Message, pools: tuple[PoolReading, ...]) -> PoolReading | None:
+    """By the framework and device that the message names; else the fullest."""
+    name, ordinal = _FRAMEWORKS.get(message.origin or ""), message.facts.get("device")
+    fitting = [
+        pool
+        for pool in (*pools, *_unused_pytorch_pool(message))
+        if name in (None, pool.framework) and ordinal in (None, pool.device.ordinal)
+    ]
+    return max(fitting, key=lambda pool: pool.reserved or pool.allocated, default=None)
+
+
+def _unused_pytorch_pool(message: Message) -> list[PoolReading]:
+    """A device on which PyTorch's very first request failed has no reading yet."""
+    cuda = sys.modules.get("torch.cuda")
+    if (
+        message.origin != "pytorch"
+        or "device" not in message.facts
+        or not (cuda and cuda.is_initialized())
+    ):
+        return []
+    return [PoolReading("PyTorch", cuda_driver.device(message.facts["device"]), 0, 0)]
+
+
+def _without_a_pool(message: Message, cards: tuple[CardReading, ...]) -> Explanation:
+    """CUDA could not even start, or the library keeps no counters: only the driver knows more."""
+    reported = replace(explain_message(message), title="The GPU ran out of memory")
+    card = min((c for c in cards if c.free is not None), key=lambda c: c.free or 0, default=None)
+    if card is None or "allocated" in message.facts:
+        return reported
+    failure = GpuFailure(
+        message.facts.get("requested"), card.capacity, card.free, 0, 0, None, card.process,
+        _neighbours(card, None), card.index,
+    )  # fmt: skip
+    causes = rank_causes(failure)
+    if not causes or causes[0] == "non_framework":
+        return reported
+    return replace(
+        reported,
+        title=f"GPU {card.index} ran out of memory",
+        causes=causes[:1],
+        findings=cause_findings(failure, causes[:1]),
+        figures=failure_figures(failure),
+        divisions=tuple(filter(None, [divide(failure)])),
+    )
+
+
+def _failure(
+    message: Message, pool: PoolReading, others: list[PoolReading], card: CardReading | None
+) -> GpuFailure:
+    """The message has the moment of the failure; the present readings fill in what it lacks."""
+    failure = GpuFailure.from_message(message)
+    pooled_now = pool.allocated if pool.reserved is None else pool.reserved
+    if failure.allocated is None or failure.reserved is None:
+        failure = replace(failure, allocated=pool.allocated, reserved=pooled_now)
+    if card is None:
+        return replace(failure, capacity=failure.capacity or pool.device.capacity)
+    if failure.capacity is None:
+        failure = replace(failure, capacity=card.capacity or pool.device.capacity, free=card.free)
+    if card.process and pool.reserved is None:  # TensorFlow's pool is all that the process has
+        own = card.process - sum(other.reserved or 0 for other in others)
+        failure = replace(failure, reserved=max(own, pool.allocated), process_used=card.process)
+    elif card.process:
+        outside = max(0, card.process - pooled_now)
+        failure = replace(failure, process_used=failure.pooled + outside, presumed_pid=None)
+    if card.processes is not None:
+        failure = replace(failure, neighbours=_neighbours(card, failure.presumed_pid))
+    return failure
+
+
+def _neighbours(card: CardReading, presumed_pid: int | None) -> tuple[GpuProcess, ...]:
+    return tuple(p for p in card.processes or () if p.pid not in (os.getpid(), presumed_pid))
+
+
+def _segments(pool: PoolReading) -> list[dict[str, Any]]:
+    if pool.framework != "PyTorch" or pool.device.backend != "cuda":
+        return []
+    segments = libraries.attempt(lambda torch: torch.cuda.memory_snapshot(), sys.modules["torch"])
+    return [segment for segment in segments or () if segment["device"] == pool.device.ordinal]
+
+
+def _read_tensors(
+    session: Session, error: BaseException, code: FailingCode, failure: GpuFailure, place: str
+) -> tuple[Inventory, TensorFacts]:
+    site = code.user_sites[-1] if code.user_sites else None
+    work: Work | None = None
+    hoards = []
+    if "torch.nn" in sys.modules and site:
+        from nbmem.kernel.live import models
+        from nbmem.kernel.live.hoards import find_hoards
+
+        site = models.caller_of(code) or site
+        work = libraries.attempt(lambda caller: models.read_work(code, caller), site)
+        shell = session.shell
+        hoards = find_hoards(code, shell_caches.variables(shell), shell_caches.inputs(shell))
+    inventory = Inventory(session, error, place, [hoard.identity for hoard in hoards])
+    kept = [
+        h.measured(inventory.reaches[h.identity], place)
+        for h in hoards
+        if h.identity in inventory.reaches
+    ]
+    total = inventory.total
+    unseen = max(0, (failure.allocated or 0) - total.at(place))
+    in_use = code.names_in_use() | {_root_of(item) for item in kept}
+    idle = inventory.idle(in_use, unseen)
+    unseen -= sum(part.size for part in idle if part.sort == "error")
+    own = inventory.held_by_error
+    graphs = total.at(place, "activations", "saved") - inventory.graphs_outside(in_use)
+    graphs -= max((item.size for item in kept if item.members in ("graphs", "sum")), default=0)
+    return inventory, TensorFacts(
+        failure,
+        code.statement_at(site),
+        work,
+        kept,
+        idle,
+        max(0, graphs) + own.at(place, "data") + unseen,
+        max(0, graphs),
+        total.at(place, "gradients", "optimizer state"),
+    )
+
+
+def _root_of(kept: Kept) -> str:
+    return kept.name.partition(".")[0].partition("[")[0]
+
+
+def _growth_left(records: list[CellRecord], index: int | None, least: int) -> dict[int, int]:
+    """A fall is set against the latest growth, which is most often what was undone."""
+    growths: list[tuple[int, int]] = []
+    for record in records:
+        change = next((gpu.growth or 0 for gpu in record.gpus if gpu.index == index), 0)
+        while change < 0 and growths:
+            count, size = growths.pop()
+            change += size
+            if change > 0:
+                growths.append((count, change))
+                change = 0
+        if change > 0 and record.execution_count:
+            growths.append((record.execution_count, change))
+    return {count: size for count, size in growths if size >= least}
+
+
+def _public_facts(message: Message, failure: GpuFailure) -> dict[str, int]:
+    names = (
+        "requested",
+        "capacity",
+        "free",
+        "allocated",
+        "reserved",
+        "allowed",
+        "process_used",
+        "device",
+    )
+    known = {name: value for name in names if (value := getattr(failure, name)) is not None}
+    return message.facts | known

@@ -1,0 +1,58 @@
+"""The pandas merge that was running, and how many rows it would have made."""
+
+import sys
+from typing import Any
+
+from nbmem.heap import libraries
+from nbmem.heap.static import class_name, instance_dict, mro
+from nbmem.kernel.live.failing_code import FailingCode, shape_of
+from nbmem.model.live import Merge, Operand
+
+_CHEAP_ROWS = 1_000_000
+_PLAIN_KEYS = ("string", "integer", "floating", "boolean", "mixed-integer-float", "date", "empty")
+
+
+def read_merge(code: FailingCode) -> Merge | None:
+    in_pandas = [site for site in code.sites if "pandas" in site.code.co_filename]
+    values = (site.local_names.get("self") for site in in_pandas)
+    operation = next((value for value in values if _is_merge(value)), None)
+    if operation is None:
+        return None
+    # The outermost call has the user's own tables; deeper ones may have copies.
+    outer = next((s.local_names for s in in_pandas if s.function in ("merge", "join")), {})
+    stored = instance_dict(operation)
+    left = _operand(code, outer.get("left", outer.get("self", stored["left"])), "left")
+    right = _operand(code, outer.get("right", outer.get("other", stored["right"])), "right")
+    if outer.get("how") == "cross":
+        return Merge(left, right, (), left.shape[0] * right.shape[0], is_cross=True)
+    keys = tuple(key for key in stored.get("right_on") or () if type(key) is str)
+    is_cheap = left.shape[0] + right.shape[0] <= _CHEAP_ROWS
+    counted = libraries.attempt(_count_rows, stored) if is_cheap else None
+    return Merge(left, right, keys, *(counted or (None, None)))
+
+
+def _is_merge(value: object) -> bool:
+    return any(class_name(base) == "_MergeOperation" for base in mro(type(value)))
+
+
+def _operand(code: FailingCode, table: object, side: str) -> Operand:
+    names = (item for site in reversed(code.user_sites) for item in site.names.items())
+    name = next((name for name, value in names if value is table and name[:1] != "_"), None)
+    return Operand(f"`{name}`" if name else f"the {side} table", shape_of(table) or (0,))
+
+
+def _count_rows(merge: Any) -> tuple[int, tuple[str, int, int]] | None:
+    """Of the rows that match. Hashing other objects than strings and numbers may run user code."""
+    pandas = sys.modules["pandas"]
+    counts = []
+    for side in ("left", "right"):
+        columns = merge[f"{side}_join_keys"] or [merge[side].index]
+        objects = (column for column in columns if column.dtype == object)
+        if any(pandas.api.types.infer_dtype(column) not in _PLAIN_KEYS for column in objects):
+            return None
+        keys = pandas.DataFrame(dict(enumerate(map(pandas.array, columns))))
+        counts.append(keys.groupby(list(keys), dropna=False, observed=True, sort=False).size())
+    both = pandas.concat(counts, axis=1, join="inner")
+    rows = both[0] * both[1]
+    worst = int(rows.to_numpy().argmax())
+    return int(rows.sum()), (str(both.index[worst])[:40], *map(int, both.iloc[worst]))  # type: ignore[return-value]

@@ -1,0 +1,100 @@
+"""Kernels for provoking memory errors, and reading the card that follows."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests.rigs.notebook import SIMGPU, Notebook
+
+
+class Failing(Notebook):
+    def fail(self, source):
+        """Run a cell that must fail, and return its explanation as a dictionary."""
+        self.cell = self.run(source, check=False)
+        assert "nbmem hit a fault" not in self.cell.printed, self.cell.printed
+        explanation = self.evaluate("(nbmem.explain() or nbmem.status()).to_dict()")
+        assert explanation.get("execution_count") == self.cell.reply["execution_count"], (
+            self.cell.traceback
+        )
+        return explanation
+
+    def apply(self, remedy):
+        """As a user would: by its button, or by running its code."""
+        if remedy["action"]:
+            names = remedy["action"].split()[1:]
+            self.click(self.cell.buttons[f"Delete {', '.join(names)}" if names else "Free memory"])
+        else:
+            self.run(remedy["code"])
+
+    def retry(self, source, old=None, remedy=None):
+        """Release the error, and run the cell with the remedy's code in place of a statement."""
+        source = textwrap.dedent(source)
+        if old:
+            (indent,) = re.findall(rf"(?m)^( *){re.escape(old)}$", source)
+            source = source.replace(indent + old, textwrap.indent(remedy["code"], indent))
+        self.run("%nbmem free")
+        self.run(source)
+
+    def start_afresh(self, imports):
+        self.run("%reset -f")
+        self.run(imports)
+        self.run("%nbmem free")
+        # Errors that follow each other closely would be shown as repeats.
+        for _ in range(3):
+            self.run("pass")
+        return self
+
+
+@pytest.fixture(scope="package")
+def shared_gpu_kernel(tmp_path_factory, request):
+    folder, is_real = tmp_path_factory.mktemp("gpu"), request.config.getoption("--real-gpu")
+    notebook = Failing(
+        folder, launcher=[] if is_real else [SIMGPU, "--state", folder / "card", "--"]
+    )
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def gpu_nb(shared_gpu_kernel):
+    """On a simulated card of 15 GiB."""
+    return shared_gpu_kernel.start_afresh("""
+        import torch, weakref; from torch import nn
+        GIB = 2**30
+        def block(size):
+            return torch.empty(int(size), dtype=torch.uint8, device='cuda')
+        def mlp(width, depth):
+            return nn.Sequential(*[
+                layer for _ in range(depth)
+                for layer in (nn.Linear(width, width, device='cuda'), nn.ReLU())
+            ])
+    """)
+
+
+@pytest.fixture(scope="package")
+def shared_kernel(tmp_path_factory):
+    notebook = Failing(tmp_path_factory.mktemp("kernel"))
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def nb(shared_kernel):
+    pytest.importorskip("numpy")
+    return shared_kernel.start_afresh("import weakref, numpy as np")
+
+
+@pytest.fixture
+def start_failing(tmp_path):
+    """Starts kernels of their own; with options, on such a simulated card at `tmp_path/card`."""
+    started = []
+
+    def start(*card):
+        launcher = [SIMGPU, "--state", tmp_path / "card", *card, "--"] if card else []
+        started.append(Failing(tmp_path, launcher=launcher))
+        return started[-1]
+
+    yield start
+    for notebook in started:
+        notebook.close()

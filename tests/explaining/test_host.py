@@ -1,0 +1,165 @@
+"""Errors for want of RAM. Each request is refused outright, so none takes any."""
+
+import importlib.util
+import os
+
+import pytest
+
+from nbmem.model.sizes import format_size
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+def finding(explanation, code):
+    assert explanation["kind"] == "host_oom"
+    return next(found for found in explanation["findings"] if found["code"] == code)
+
+
+def test_a_merge_on_repeated_keys(nb):
+    pytest.importorskip("pandas")
+    nb.run("""
+        import pandas as pd
+        orders = pd.DataFrame({'shop': ['a'] * 400_000 + ['b'], 'price': 1.0})
+        visits = pd.DataFrame({'shop': ['a'] * 500_000 + ['b'] * 7, 'time': 2})
+    """)
+    cell = "both = orders.merge(visits, on='shop')"
+
+    merge = finding(nb.fail(cell), "exploding-merge")
+
+    assert merge["title"] == "The merge would have 200,000,000,007 rows"
+    assert "Repeated keys multiply rows: `orders` has 400,001" in merge["evidence"][0]
+    nb.apply(merge["remedies"][0])
+    nb.retry(cell)
+
+
+def test_a_cross_join(nb):
+    pytest.importorskip("pandas")
+    nb.run("import pandas as pd; a = pd.DataFrame({'x': range(10**6)})")
+
+    merge = finding(nb.fail("pd.merge(a, a, how='cross')"), "exploding-merge")
+
+    assert "1,000,000,000,000 rows" in merge["title"]
+
+
+def test_an_accidental_broadcast(nb):
+    nb.run("pred, y = np.ones((10**6, 1)), np.ones(10**6)")
+
+    explanation = nb.fail("x = 1\nerror = np.abs(pred - y).mean()")
+
+    remedy = finding(explanation, "accidental-broadcast")["remedies"][0]
+    assert explanation["line"] == 2
+    assert remedy["code"] == "error = np.abs(pred.reshape(-1) - y).mean()"
+    nb.apply(remedy)
+
+
+def test_dense_dummies(nb):
+    pytest.importorskip("pandas")
+    nb.run("import pandas as pd; ids = pd.Series(np.arange(3 * 10**6) % 3000)")
+    cell = "wide = pd.get_dummies(ids, dtype=np.clongdouble)"
+
+    remedy = finding(nb.fail(cell), "dense-one-hot")["remedies"][0]
+
+    nb.retry(cell, cell, remedy)
+
+
+def test_a_sparse_matrix_made_dense(nb):
+    pytest.importorskip("scipy")
+    nb.run("import scipy.sparse; counts = scipy.sparse.identity(10**6, format='csr')")
+
+    remedy = finding(nb.fail("X = counts.toarray()"), "dense-one-hot")["remedies"][0]
+
+    assert remedy["code"] == "X = counts"
+    nb.apply(remedy)
+
+
+@pytest.mark.parametrize(
+    ("library", "cell"),
+    [
+        ("numpy", "np.ones(10**12)"),
+        ("numpy", "bytearray(10**13)"),
+        ("pyarrow", "import pyarrow; pyarrow.allocate_buffer(10**15)"),
+        pytest.param("numpy", "import torch; torch.ones(10**13)", marks=needs_torch),
+    ],
+)
+def test_one_request_larger_than_ram(nb, library, cell):
+    pytest.importorskip(library)
+
+    explanation = nb.fail(cell)
+
+    assert explanation["kind"] == "host_oom"
+    assert (
+        {"larger-than-ram", "guard-stopped", "no-room-in-ram"}
+        >= {found["code"] for found in explanation["findings"]}
+        != set()
+    )
+
+
+def test_under_an_address_limit_idle_variables_are_offered(start_failing):
+    pytest.importorskip("numpy")
+    nb = start_failing()
+    nb.run("import numpy as np, psutil, resource; old = np.ones(5 * 10**7)")
+    nb.run(
+        "resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, -1))"
+    )
+
+    explanation = nb.fail("new = np.ones(5 * 10**7)")
+
+    assert "ulimit -v" in finding(explanation, "no-room-in-ram")["title"]
+    nb.apply(finding(explanation, "unused-variables")["remedies"][0])
+    nb.run("new = np.ones(5 * 10**7)")
+
+
+LOADER = """
+import os, signal, torch
+class Dying(torch.utils.data.Dataset):
+    __len__ = lambda self: 4
+    __getitem__ = lambda self, index: os.kill(os.getpid(), signal.{})
+for batch in torch.utils.data.DataLoader(Dying(), num_workers=1):
+    pass
+"""
+
+
+@needs_torch
+def test_a_worker_that_dies_of_a_bus_error(nb):
+    explanation = nb.fail(LOADER.format("SIGBUS"))
+
+    shm = os.statvfs("/dev/shm")
+    assert explanation["kind"] == "shm_exhausted"
+    assert format_size(shm.f_blocks * shm.f_frsize) in explanation["findings"][0]["title"]
+    assert "--shm-size" in nb.cell.text
+
+
+@needs_torch
+def test_a_killed_worker_is_not_put_down_to_ram_without_evidence(nb):
+    explanation = nb.fail(LOADER.format("SIGKILL"))
+
+    assert explanation["kind"] == "oom_kill"
+    assert "not by Linux's OOM killer" in explanation["findings"][0]["title"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "raise ValueError('CUDA out of memory. Tried to allocate 2.00 GiB')",
+        "raise RuntimeError('the printer is out of memory')",
+        "raise RuntimeError('CUDA out of memory is what we hope to avoid')",
+        "raise Exception('MemoryError')",
+        "{}['MemoryError: Unable to allocate 8.00 GiB']",
+        "int('CUDA error: out of memory')",
+        "open('std::bad_alloc')",
+        "assert False, 'Cannot allocate memory'",
+        "import concurrent.futures as f, os; f.ProcessPoolExecutor(1).submit(os._exit, 1).result()",
+    ],
+)
+def test_other_errors_get_nothing(nb, cell):
+    failed = nb.run(cell, check=False)
+
+    assert not failed.ok
+    assert not failed.text
+    assert "nbmem" not in failed.printed
+
+
+def test_explain_takes_any_exception_and_refuses_other_things(nb):
+    assert nb.evaluate("nbmem.explain(KeyError('memory')).kind") == "none"
+    assert nb.evaluate("nbmem.explain(MemoryError()).kind") == "host_oom"
+    assert "text or an exception" in nb.run("import nbmem; nbmem.explain(5)", check=False).traceback

@@ -51,12 +51,15 @@ def explain_stop(
         "process_used": record.ram.after,
     }
     own = _stop_finding(alarm, [growth for growth in culprits[:3] if growth.ram >= 8 * MIB])
+    causes = general.findings if general else ()
+    if alarm.reason == "bound":  # freeing what was there before the cell does not help
+        causes = tuple(f for f in causes if not any(remedy.action for remedy in f.remedies))
     return Explanation(
         "host_oom",
         "nbmem",
         f"nbmem stopped {place} {why}",
         {name: size for name, size in facts.items() if size is not None},
-        findings=(own, *(general.findings if general else ())),
+        findings=(own, *causes),
         figures=_figures(alarm),
         execution_count=record.execution_count,
         line=line,
@@ -99,8 +102,8 @@ def _stop_finding(alarm: Alarm, culprits: Sequence[Growth]) -> Finding:
         )
     if alarm.reason == "bound":
         remedies.append(Remedy("Raise `--limit`, or work in smaller pieces."))
-    else:
-        cost = "the kernel dies if it does not fit"
-        remedies.append(Remedy("If you are sure that it fits:", "%nbmem guard warn", cost=cost))
+    elif (alarm.requested or 0) <= alarm.room.available:
+        text, cost = "If it was nearly done, let it use the last RAM.", "the kernel may die"
+        remedies.append(Remedy(text, "%nbmem guard warn", cost=cost))
     title = "The kernel and your variables are safe"
     return Finding(_code(alarm), title, tuple(evidence), tuple(remedies), "info")

@@ -9,7 +9,7 @@ from nbmem.model.holders import Holder
 from nbmem.model.life import Death
 from nbmem.model.postmortem import Certainty, DeathCause, LastMoments, PostMortem
 from nbmem.model.readings import LIMIT_NAMES, LimitSource, Ram
-from nbmem.model.sizes import GIB, format_size
+from nbmem.model.sizes import GIB, MIB, format_size
 
 _SIGKILL = 9
 _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
@@ -51,7 +51,7 @@ def examine(moments: LastMoments) -> PostMortem:
         ram.workers if ram else None,
         ram.limit if ram else None,
         ram.limit_source if ram else None,
-        moments.holders[:5],
+        _largest_in_ram(moments)[:5],
         tuple(Point(round(at - moments.time, 3), sample.tree) for at, sample in moments.samples),
         (_finding(cause, moments, ram, _signal_name(number)),),
     )
@@ -84,6 +84,11 @@ def _was_running_out(samples: Sequence[Ram]) -> bool:
         return False
     last_step = samples[0].available - samples[-1].available
     return samples[-1].available < max(samples[-1].limit * 0.15, 2 * last_step)
+
+
+def _largest_in_ram(moments: LastMoments) -> tuple[Holder, ...]:
+    holders = (holder for holder in moments.holders if holder.ram >= MIB)
+    return tuple(sorted(holders, key=lambda holder: holder.ram, reverse=True))
 
 
 def _signal_name(number: int | None) -> str | None:
@@ -153,7 +158,9 @@ def _oom_evidence(death: Death | None) -> str:
 
 
 def _oom_remedies(moments: LastMoments, ram: Ram) -> tuple[Remedy, ...]:
-    remedies = [_delete_first(holder) for holder in moments.holders[:3] if _matters(holder, ram)]
+    remedies = [
+        _delete_first(holder) for holder in _largest_in_ram(moments)[:3] if _matters(holder, ram)
+    ]
     others = ram.limit - ram.tree - ram.available
     if others > ram.limit // 3:
         text = f"Other processes held {format_size(others)}: see who, and end what you can."

@@ -35,6 +35,7 @@ def show(session: Session, actions: Sequence[str]) -> None:
 
 def display_widget(widget: Any, text: str = "") -> None:
     """`text` is what a saved notebook shows in its place."""
+    widget.add_class("nbmem-widget")  # the extension hides it once its kernel is gone
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     display({_WIDGET: view, "text/plain": text}, raw=True)
 

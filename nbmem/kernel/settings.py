@@ -6,7 +6,6 @@ from traitlets import Bool, Enum, Int, TraitError, Unicode, Union, validate
 from traitlets.config import Configurable
 
 from nbmem.model.errors import BadInput
-from nbmem.model.guard import GuardMode
 from nbmem.model.sizes import parse_size
 
 
@@ -30,7 +29,7 @@ class NbMem(Configurable):
     exact_peaks = Bool(
         True, help="Restart Linux's VmHWM, and so ru_maxrss, for each cell. Else peaks are sampled."
     ).tag(config=True)
-    guard: "Enum[GuardMode]" = Enum(
+    guard: Any = Enum(
         ["on", "warn", "off"], "on", help="Stop a cell just before RAM runs out, or only warn."
     ).tag(config=True)
     history_size = Int(10_000, min=1, help="How many cells' records to keep.").tag(config=True)

@@ -33,7 +33,7 @@ def test_a_journal_of_format_1_opens_whole():
     assert cells[1].gpus[0].after == 200 << 20
     assert all(Status.from_dict(entry.data).ram.used for entry in entries if entry.kind == "sample")
     report = postmortem.of_journal(VERSION_1)
-    assert (report.cause, report.line, report.holders[0].name) == ("crash", 3, "weights")
+    assert (report.cause, report.line, report.holders[0].name) == ("crash", 3, "rows")
 
 
 def test_a_torn_last_line_is_skipped_and_writing_goes_on_after_it(tmp_path):

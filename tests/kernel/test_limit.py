@@ -25,6 +25,7 @@ def test_the_limit_bounds_what_the_cell_adds_and_says_so(notebook):
     assert "stopped cell 4 at line 3" in cell.text
     assert "bounds what the cell adds" in cell.text
     assert "`rows` grew" in cell.text
+    assert "earlier" not in cell.text, "deleting it would not help"
     codes, rise = codes_and_rise(notebook)
     assert codes[0] == "limit-exceeded"
     assert 200 * MIB < rise < 1000 * MIB

@@ -20,7 +20,7 @@ def view(report: PostMortem) -> Card:
         points = [(point.seconds, point.ram) for point in report.timeline]
         start = f"{format_seconds(-points[0][0])} before"
         blocks.append(Chart("RAM", points, start, "the end", report.limit))
-    if holders := [holder for holder in report.holders if holder.ram]:
+    if holders := report.holders:
         rows: list[list[TableCell]] = [
             [Verbatim(h.name), Verbatim(h.description), format_size(h.ram)] for h in holders
         ]

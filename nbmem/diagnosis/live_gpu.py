@@ -39,7 +39,10 @@ def gpu_findings(facts: GpuFacts, causes: Sequence[Cause]) -> tuple[Finding, ...
         is_primary = not findings
         if finding.code == "live-tensors":
             patterns = find_patterns(facts.tensors)
-            findings += [*patterns[: None if is_primary else 1], _live_tensors(finding, facts)]
+            findings += [
+                *patterns[: None if is_primary else 1],
+                _live_tensors(finding, facts, is_primary),
+            ]
         elif finding.code == "request-too-large":
             findings += _request_too_large(finding, facts.tensors)
         elif finding.code == "non-framework":
@@ -56,15 +59,22 @@ def gpu_findings(facts: GpuFacts, causes: Sequence[Cause]) -> tuple[Finding, ...
     return tuple(findings)
 
 
-def _live_tensors(finding: Finding, facts: GpuFacts) -> Finding:
-    evidence = [" ".join(finding.evidence)]
+def _live_tensors(finding: Finding, facts: GpuFacts, is_primary: bool) -> Finding:
+    failure, evidence = facts.tensors.failure, []
     if facts.largest:
-        evidence.append(f"Largest: {in_words(_with_size(*entry) for entry in facts.largest)}.")
+        evidence.append(f"Largest: {in_words(_with_size(*entry) for entry in facts.largest[:3])}.")
     if facts.cells:
         cells = sorted(facts.cells.items(), key=lambda item: item[1], reverse=True)
-        evidence.append(f"Taken by {in_words(f'cell {n} ({format_size(s)})' for n, s in cells)}.")
-    evidence += freeing_verdict(facts.tensors.idle, facts.tensors.failure.shortfall)
-    title = "This kernel's own tensors fill the GPU"
+        evidence.append(
+            f"Taken by {in_words(f'cell {n} ({format_size(s)})' for n, s in cells[:3])}."
+        )
+    if is_primary and failure.shortfall:
+        verdict = freeing_verdict(facts.tensors.idle, failure.shortfall)
+        evidence.append(
+            " ".join([f"The request is {format_size(failure.shortfall)} short.", *verdict])
+        )
+    size = f"{format_size(failure.allocated)} ({(failure.allocated or 0) / failure.whole:.0%})"
+    title = f"This kernel's own tensors {'' if is_primary else 'also '}take {size}"
     return replace(finding, title=title, evidence=tuple(evidence))
 
 

@@ -127,12 +127,11 @@ def full_shared_memory(message: Message, shm: SharedMemory | None) -> Finding | 
         f"It has {format_size(shm.size)}, of which {format_size(shm.used)} is in use now. Workers "
         "pass every batch through it, two each at a time; it is neither the disk nor the GPU."
     ]
-    if shm.size - shm.used > 2 * GIB:
-        evidence.append(
-            "That is a lot: unless batches are huge, suspect a mapped file that shrank."
-        )
-    remedies = SHM_REMEDIES if message.origin == "pytorch" else finding.remedies[1:]
     title = f"`/dev/shm` ran out of its {format_size(shm.size)}"
+    if shm.size - shm.used > 2 * GIB:
+        title = f"`/dev/shm` is the usual cause, though it has {format_size(shm.size)}"
+        evidence.append("Unless batches are huge, suspect a mapped file that shrank instead.")
+    remedies = SHM_REMEDIES if message.origin == "pytorch" else finding.remedies[1:]
     return replace(finding, title=title, evidence=tuple(evidence), remedies=remedies)
 
 

@@ -202,7 +202,11 @@ def _batch(facts: TensorFacts, work: Work) -> Finding | None:
     if not batch or not (rows := _rows_that_fit(facts, work, batch)):
         return None
     cost = None if work.is_inference else f"accumulate {batch.rows // rows} batches to train alike"
-    code = f"{batch.setting} = {rows}" if batch.setting else None
+    setting = batch.setting and f"{batch.setting} = {rows}"
+    loader = batch.loader and rewrites.with_argument(
+        batch.loader, "batch_size", batch.setting or str(rows)
+    )
+    code = "\n".join(filter(None, [setting, loader])) or None
     text = f"A batch of about {rows:,} would fit (an estimate)."
     remedy = Remedy(text, code, _saving(facts, batch, rows), cost)
     how_far = f"the forward pass was {work.progress:.0%} done" if work.progress < 1 else "it failed"

@@ -74,6 +74,15 @@ def with_keyword(statement: str, function: str, keyword: str) -> str | None:
     return _changed(statement, last, lambda text: f"{text}, {keyword}")
 
 
+def with_argument(statement: str, keyword: str, value: str) -> str | None:
+    """With another value for a keyword that it already has."""
+    tree = _parse(statement)
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.keyword) and node.arg == keyword:
+            return _changed(statement, node.value, lambda _: value)
+    return None
+
+
 def with_call_before(statement: str, methods: tuple[str, ...], call: str) -> str | None:
     """`Net().cuda()` to `Net().half().cuda()`."""
     for method in methods:

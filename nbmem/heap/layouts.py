@@ -127,7 +127,10 @@ def _dict_contents(value: dict[Any, Any]) -> list[Any]:
 
 
 def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: object) -> list[Any]:
-    if base.__len__(value) > WIDE:
+    length = base.__len__(value)
+    if not length:  # as most of a PyTorch module's dozen `OrderedDict` are
+        return gc.get_referents(value)
+    if length > WIDE:
         return [*members(value), *(item for _, item in attributes(value))]
     # The collector sees attributes too, but skips keys that are strings.
     keys = dict.keys(value) if is_a(value, dict) else ()

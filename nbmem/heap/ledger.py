@@ -1,7 +1,7 @@
 """Divides a graph's bytes among its holders, so that each byte counts once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from nbmem.heap.describe import describe, length_of
@@ -40,6 +40,8 @@ class Account:
     shares_with: str | None = None
     """The holder under which most of the rest of its reach is counted."""
     estimated: bool = False
+    is_cut_short: bool = False
+    """Time ran out before all of it was seen."""
 
 
 class Ledger:
@@ -51,7 +53,6 @@ class Ledger:
         for number, mask in enumerate(graph.spread_bits(bits)):
             members[mask].append(number)
         self._pools = {mask: graph.tally(numbers) for mask, numbers in members.items() if mask}
-        self.is_cut_short = any(node.is_cut_short for node in graph.nodes)
 
         sharers = {
             mask: [accounts[bit.bit_length() - 2] for bit in _bits_of(mask & ~_UNLISTED)]
@@ -59,7 +60,9 @@ class Ledger:
         }
         for mask, pool in self._pools.items():
             is_estimate = any(map(graph.is_estimate, members[mask]))
+            is_cut_short = any(graph.nodes[number].is_cut_short for number in members[mask])
             for account in sharers[mask]:
+                account.is_cut_short |= is_cut_short
                 account.reach.update(pool)
                 account.estimated |= is_estimate
                 if mask == account.bit:
@@ -67,11 +70,12 @@ class Ledger:
         reaches = {account: account.reach.size for account in accounts}
         for mask, pool in sorted(self._pools.items(), key=lambda item: item[1].size):
             if sharers[mask]:
-                owner = _owner(pool.size, sharers[mask], reaches)
+                owner = _owner(pool, sharers[mask], reaches)
                 owner.owned.update(pool)
                 for account in sharers[mask]:
                     if account is not owner:
                         account.shares_with = owner.name
+        self.is_cut_short = any(account.is_cut_short for account in accounts)
         listed = filter(_is_worth_listing, accounts)
         self.accounts = sorted(listed, key=lambda a: (a.owned.size, reaches[a]), reverse=True)
 
@@ -83,12 +87,12 @@ class Ledger:
         return total
 
     def parts_held_only_by(
-        self, accounts: Iterable[Account], place: str | None = None
+        self, accounts: Iterable[Account], measure: Callable[[Tally], int]
     ) -> Counter[int]:
-        """For the bit of each of these, the bytes it reaches that no holder but these does."""
+        """For the bit of each of these, how much it reaches that no holder but these does."""
         sizes = Counter[int]()
         for mask, pool in self._pools_of_only(accounts):
-            sizes.update(dict.fromkeys(_bits_of(mask), pool.at(place) if place else pool.size))
+            sizes.update(dict.fromkeys(_bits_of(mask), measure(pool)))
         return sizes
 
     def _pools_of_only(self, accounts: Iterable[Account]) -> Iterator[tuple[int, Tally]]:
@@ -129,7 +133,7 @@ def _bits_of(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-def _owner(size: int, sharers: list[Account], reaches: dict[Account, int]) -> Account:
+def _owner(pool: Tally, sharers: list[Account], reaches: dict[Account, int]) -> Account:
     """Whom a person would say that shared bytes belong to.
 
     A variable before a hidden holder; the model before its optimizer; the list before the loop
@@ -140,7 +144,13 @@ def _owner(size: int, sharers: list[Account], reaches: dict[Account, int]) -> Ac
     sharers = [account for account in sharers if account.kind == first_kind]
     if models := [account for account in sharers if account.family == "model"]:
         return max(models, key=reaches.__getitem__)
-    wholes = [a for a in sharers if a.family == "container" and size < 0.6 * reaches[a]]
+    # A list of losses reaches their input only through their graphs.
+    containers = (a for a in sharers if a.family == "container")
+    wholes = [
+        account
+        for account in containers
+        if pool.size < 0.6 * reaches[account] and (pool.has_graph or not account.reach.has_graph)
+    ]
     if wholes:
         return max(wholes, key=reaches.__getitem__)
     least = min(reaches[account] for account in sharers) * 1.01 + _WORTH_LISTING

@@ -1,16 +1,16 @@
 """Every path by which the roots keep some object's memory alive."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbmem.heap.describe import describe, length_of
 from nbmem.heap.graph import Graph
-from nbmem.heap.layouts import Kind
+from nbmem.heap.layouts import Kind, Layout
 from nbmem.heap.parts import Root
 from nbmem.heap.spelling import spell
-from nbmem.heap.walk import Key, Trail, Walk
+from nbmem.heap.walk import Key, Node, Trail, Walk
 from nbmem.model.holders import HolderKind
 from nbmem.model.sizes import KIB
 from nbmem.model.tally import RAM, Tally
@@ -60,33 +60,48 @@ class _Branch:
     children: "dict[int, _Branch]" = field(default_factory=dict)
 
 
-def mark(walk: Walk, *, borrowed_weights: bool = True) -> Marks:
+def mark(walk: Walk, *, own_only: bool) -> Marks:
     """The marks of a walk's one root.
 
-    A loss or an optimizer reaches its model's weights, which is not what deleting one is for:
-    without `borrowed_weights`, those are left out.
+    A loss reaches its inputs and, like an optimizer, its model's weights. Nobody deletes one in
+    order to free those: `own_only` leaves them out.
     """
     graph = Graph(walk)
     if not walk.roots:
         return Marks({}, None, Tally())
     whole = walk.roots[0][1]
-    is_borrower = walk.layouts.of(whole.value).family in ("tensor", "optimizer")
-    skipped = ("weights", "gradients") if is_borrower and not borrowed_weights else ()
-    parts = [
-        node
-        for node in graph.nodes
-        if node.buffer is None or node.buffer.use not in skipped or node.parent == whole.number
-    ]
+    layouts = [walk.layouts.of(node.value) for node in graph.nodes]
+    has_model = any(layout.family == "model" for layout in layouts)
+    is_in_graph: list[bool] = []
+    for node, layout in zip(graph.nodes, layouts, strict=True):
+        is_wrapper = layout.reader is not None and layout.reader.identity == "wrapper"
+        is_in_graph.append(is_wrapper or (node.parent is not None and is_in_graph[node.parent]))
+
+    def is_borrowed(node: Node) -> bool:
+        is_weight = node.buffer is not None and node.buffer.use in ("weights", "gradients")
+        is_itself = node.parent == whole.number and layouts[whole.number].family != "optimizer"
+        return own_only and is_weight and not has_model and not is_itself
+
+    parts = [node for node in graph.nodes if not is_borrowed(node)]
     types = {
         node.key: id(type(node.value))
         for node in parts
         if node.key is not None
-        and ((node.buffer and node.buffer.place != RAM) or graph.weight(node) >= _WEIGHTY)
-        and walk.layouts.of(node.value).kind is not Kind.SINGULAR
+        and (node is whole or _is_recognisable(node, layouts[node.number], graph))
+        and not (own_only and is_in_graph[node.number])
     }
-    assert whole.key is not None
-    types[whole.key] = id(type(whole.value))
     return Marks(types, whole.key, graph.tally(node.number for node in parts))
+
+
+def _is_recognisable(node: Node, layout: Layout, graph: Graph) -> bool:
+    is_on_gpu = node.buffer is not None and node.buffer.place != RAM
+    return layout.kind is not Kind.SINGULAR and (is_on_gpu or graph.weight(node) >= _WEIGHTY)
+
+
+def size_held(paths: Sequence[Path], marks: Marks) -> int:
+    """What these keep of the marked object. Paths that share bytes mostly share the same ones."""
+    shared = max((path.holds.size - path.alone.size for path in paths), default=0)
+    return min(marks.tally.size, shared + sum(path.alone.size for path in paths))
 
 
 def paths_to(marks: Marks, walk: Walk) -> list[Path]:

@@ -32,8 +32,10 @@ class _Likelihood(enum.IntEnum):
     REBOUND = enum.auto()
     """Its earlier value may have been just as large."""
     GROWABLE = enum.auto()
+    LARGER = enum.auto()
+    """Than at the last walk, which may have been several cells ago."""
     CHANGED = enum.auto()
-    NEW_OR_LARGER = enum.auto()
+    NEW = enum.auto()
 
 
 def seconds_for(record: CellRecord) -> float:
@@ -83,11 +85,15 @@ class _Inquiry:
         """RAM and GPU bytes for each, given out to the likeliest first. Largest first."""
         ram_left, gpu_left = self._growth
         gains = {account: self._gain(account) for account in ledger.accounts}
-        candidates = [account for account, gain in gains.items() if sum(gain) >= MIB][:_CANDIDATES]
-        blamed = {}
+        candidates = [a for a, gain in gains.items() if sum(gain) >= MIB][:_CANDIDATES]
         likelihoods = {account: self._likelihood(account) for account in candidates}
+        blamed = {}
         for account in sorted(candidates, key=likelihoods.__getitem__, reverse=True):
-            ram, gpu = min(ram_left, gains[account][0]), min(gpu_left, gains[account][1])
+            ram, gpu = gains[account]
+            if account.is_cut_short and likelihoods[account] >= _Likelihood.CHANGED:
+                # Time ran out while it was measured: it takes the rest, wherever it has anything.
+                ram, gpu = ram_left * (ram >= MIB), gpu_left * (gpu > 0)
+            ram, gpu = min(ram_left, ram), min(gpu_left, gpu)
             if ram + gpu >= MIB and likelihoods[account] > _Likelihood.UNTOUCHED:
                 blamed[account] = ram, gpu
                 ram_left, gpu_left = ram_left - ram, gpu_left - gpu
@@ -99,7 +105,7 @@ class _Inquiry:
     def _gain(self, account: Account) -> tuple[int, int]:
         ram, gpu = account.owned.ram, account.owned.gpu
         earlier = self._earlier.get(account.group)
-        if earlier is None:
+        if earlier is None or earlier.is_cut_short or account.is_cut_short:
             return ram, gpu
         if earlier.identity != account.identity and account.name in self.effects.bound:
             # A new value: whether the old one went is already in the cell's growth.
@@ -111,19 +117,22 @@ class _Inquiry:
         if account.kind in ("output", "traceback"):
             # After `x = load(); x`, it is the last run's output that keeps the old value.
             is_recent = account.execution_count in (self._count, self._last_run)
-            return _Likelihood.NEW_OR_LARGER if is_recent else _Likelihood.UNTOUCHED
+            return _Likelihood.NEW if is_recent else _Likelihood.UNTOUCHED
         if account.name in self.effects.bound:
             cells = self.authorship.cells_binding(account.name)
             is_new = next((count for count in cells if count != self._count), None) is None
             is_larger = earlier is not None and account.owned.size > earlier.owned.size * 1.1
-            return _Likelihood.NEW_OR_LARGER if is_new or is_larger else _Likelihood.REBOUND
-        if earlier is not None and earlier.identity == account.identity:
-            return _Likelihood.NEW_OR_LARGER
+            return _Likelihood.NEW if is_new or is_larger else _Likelihood.REBOUND
         if account.name in self.effects.changed:
             return _Likelihood.CHANGED
+        if earlier is not None and earlier.identity == account.identity:
+            is_rough = earlier.estimated or account.estimated
+            if not is_rough or (account.items or 0) > (earlier.items or 0):
+                return _Likelihood.LARGER
+            return _Likelihood.UNTOUCHED if account.family == "container" else _Likelihood.REBOUND
         if account.kind != "variable" or account.family in ("container", "model", "optimizer"):
             return _Likelihood.GROWABLE
-        # A function or `%run` may have made it.
         if account.family != "object" and next(self.authorship.cells_binding(account.name), 0):
             return _Likelihood.UNTOUCHED
+        # An instance may have grown; an array that no cell assigns came from a function or `%run`.
         return _Likelihood.GROWABLE if account.name in self._words else _Likelihood.REBOUND

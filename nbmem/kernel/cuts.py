@@ -81,7 +81,7 @@ def _is_copy_kept_by_run(account: Account, names: Sequence[str], identities: set
 def _outputs_to_drop(ledger: Ledger, going: list[Account], identities: set[int]) -> list[Account]:
     """Those that are a deleted variable's value, or that keep much which nothing else needs."""
     outputs = [account for account in ledger.accounts if account.kind == "output"]
-    idle = ledger.parts_held_only_by([*outputs, *going])
+    idle = ledger.parts_held_only_by([*outputs, *going], lambda pool: pool.size)
     return [a for a in outputs if a.identity in identities or idle.get(a.bit, 0) >= _LARGE_OUTPUT]
 
 

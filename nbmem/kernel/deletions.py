@@ -4,7 +4,7 @@ import contextlib
 from typing import NamedTuple
 
 from nbmem.diagnosis.still_held import still_held
-from nbmem.heap.paths import Marks, Path
+from nbmem.heap.paths import Marks, Path, size_held
 from nbmem.heap.spelling import resolve
 from nbmem.heap.walk import Key
 from nbmem.kernel import shell_caches
@@ -49,16 +49,16 @@ def review(session: Session, deletion: Deletion, record: CellRecord) -> Finding 
         return None
     found = find_paths(session, marks, seconds_for(record) * 0.8)
     paths = [path for path in found if not _may_be_a_newcomer(path, deletion.effects, record)]
-    maker = HolderMaker(session)
-    holders = [maker.of_path(path) for path in paths]
-    held = min(marks.tally.size, sum(holder.ram + holder.gpu for holder in holders))
-    if held >= least:
-        return still_held(list(gone), held, holders)
+    if (held := size_held(paths, marks)) >= least:
+        maker = HolderMaker(session)
+        return still_held(list(gone), held, [maker.of_path(path) for path in paths])
     # With no holder to show, only a cell that did nothing else proves that memory stayed.
-    is_only_deleting = not deletion.effects.bound and not deletion.effects.changed and not found
-    if is_only_deleting and len(gone) == 1 and fall < marks.tally.returnable().size / 2:
-        stayed = marks.tally.returnable().size - max(0, fall)
-        return still_held(list(gone), stayed, []) if stayed >= least else None
+    is_only_deleting = not deletion.effects.bound and not deletion.effects.changed
+    # What a graph saved may be an input that has a name of its own.
+    own = sum(size for (_, use), size in marks.tally.returnable().items() if use != "saved")
+    stayed = own - marks.tally.absent - max(0, fall)
+    if is_only_deleting and not found and stayed >= max(least, own / 2):
+        return still_held(list(gone), stayed, [])
     return None
 
 

@@ -1,5 +1,6 @@
 """Explaining a memory error: live, under its traceback, or from text."""
 
+import itertools
 from dataclasses import replace
 
 from nbmem.heap.static import class_name
@@ -10,6 +11,8 @@ from nbmem.model.errors import BadInput
 from nbmem.model.explanation import Explanation
 from nbmem.model.message import Message
 
+_RECENT_CELLS = 5
+
 
 def is_memory_error(error: BaseException) -> bool:
     return recognise(error) is not None or is_broken_pool(error)
@@ -18,16 +21,13 @@ def is_memory_error(error: BaseException) -> bool:
 def explain_error(
     session: Session, error: BaseException, record: CellRecord | None
 ) -> Explanation | None:
+    from nbmem.diagnosis.live_idle import as_repeat
     from nbmem.heap.walk import leaves_no_trace
 
     explanation = leaves_no_trace(_diagnose)(session, error, record)
-    if (
-        explanation
-        and record
-        and (last := session.last_explanation)
-        and _is_repeat(explanation, last)
-    ):
-        return replace(explanation, repeats=last.repeats + 1)
+    last = session.last_explanation
+    if explanation and record and last and _is_rerun(session, record, last):
+        return as_repeat(explanation, last)
     return explanation
 
 
@@ -75,9 +75,11 @@ def _diagnose(
     return replace(explanation, title=explanation.title + place, execution_count=count, line=line)
 
 
-def _is_repeat(new: Explanation, last: Explanation) -> bool:
-    """It has nothing to add, except that the last error was in the way."""
-    codes = {finding.code for finding in new.findings} - {"earlier-error"}
-    is_alike = (new.kind, new.causes[:1], new.line) == (last.kind, last.causes[:1], last.line)
-    is_recent = (new.execution_count or 0) - (last.execution_count or 0) <= 5
-    return is_alike and is_recent and codes <= {finding.code for finding in last.findings}
+def _is_rerun(session: Session, record: CellRecord, last: Explanation) -> bool:
+    """Of the cell that `last` explained, while its card is likely still in view."""
+    recent = itertools.islice(reversed(session.history), _RECENT_CELLS)
+    return any(
+        earlier.execution_count == last.execution_count
+        and (earlier.cell_id or earlier.source) == (record.cell_id or record.source)
+        for earlier in recent
+    )

@@ -9,7 +9,7 @@ from nbmem.diagnosis.still_held import still_held
 from nbmem.frameworks import Release
 from nbmem.frameworks.cublas import workspace_releases
 from nbmem.heap import frames
-from nbmem.heap.paths import Marks
+from nbmem.heap.paths import Marks, size_held
 from nbmem.heap.spelling import unknown_name
 from nbmem.kernel import holders, shell_caches
 from nbmem.kernel.cuts import Cut, plan_cuts
@@ -159,7 +159,7 @@ def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> It
         maker = HolderMaker(session)
         is_missing = fall.ram + fall.live < marks.tally.size * 0.9
         paths = find_paths(session, marks, COMMAND_SECONDS / len(large), libraries=is_missing)
-        held = min(marks.tally.size, sum(path.holds.size for path in paths))
+        held = size_held(paths, marks)
         if held >= MIB:
             if session.holders:
                 session.holders.remember_deleted({name: marks})

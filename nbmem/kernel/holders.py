@@ -59,7 +59,14 @@ def record_ledger(
     session: Session, ledger: Ledger, count: int = _PUBLISHED, authorship: Authorship | None = None
 ) -> list[Holder]:
     """Keep a walk's result, for the next flag and in the journal. Returns its largest holders."""
-    if tracker := session.holders:
+    tracker, earlier = session.holders, session.holders and session.holders.ledger
+    # For a post-mortem, an older list is better than part of a new one.
+    is_worse = (
+        ledger.is_cut_short
+        and earlier
+        and _owned(earlier.accounts).size > _owned(ledger.accounts).size
+    )
+    if tracker:
         tracker.ledger = ledger
         present = {(account.name, account.identity) for account in ledger.accounts}
         tracker.made_in = {key: cell for key, cell in tracker.made_in.items() if key in present}
@@ -71,7 +78,8 @@ def record_ledger(
         else maker.of_account(account)
         for position, account in enumerate(ledger.accounts[:count])
     ]
-    session.publish("holders", [h for h in holders[:_PUBLISHED] if h.ram + h.gpu >= MIB])
+    if not is_worse:
+        session.publish("holders", [h for h in holders[:_PUBLISHED] if h.ram + h.gpu >= MIB])
     return holders
 
 

@@ -44,7 +44,7 @@ def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = 
     value = resolve(path, shell_caches.namespace(session.shell))
     walk = Walk(Roots(session).boundary, _clock_for(seconds))
     walk.add([Root(path, "variable", value)], walk.clock() + seconds * _WALKING_SHARE)
-    return mark(walk, borrowed_weights=not own_only)
+    return mark(walk, own_only=own_only)
 
 
 @leaves_no_trace

@@ -69,6 +69,8 @@ class Batch:
     """The data set's name within that call."""
     setting: str | None = None
     """The variable that has the batch size."""
+    loader: str | None = None
+    """The statement that made the loader which the failing loop reads."""
     is_result_used: bool = False
     """Later lines read what the statement assigns, and may need it on the GPU."""
 

@@ -51,5 +51,9 @@ class Tally(Counter[tuple[str, Use]]):
     def size(self) -> int:
         return sum(size for (place, _), size in self.items() if place != ABSENT)
 
+    @property
+    def has_graph(self) -> bool:
+        return any(size for (_, use), size in self.items() if use in ("activations", "saved"))
+
     def returnable(self) -> "Tally":
         return Tally({key: size for key, size in self.items() if key[1] != "common objects"})

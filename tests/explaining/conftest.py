@@ -40,9 +40,6 @@ class Failing(Notebook):
         self.run("%reset -f")
         self.run(imports)
         self.run("%nbmem free")
-        # Errors that follow each other closely would be shown as repeats.
-        for _ in range(3):
-            self.run("pass")
         return self
 
 

@@ -69,7 +69,7 @@ def test_fragmentation_and_the_setting_that_cures_it(start_failing):
         blocks = [{TENSOR.format(2)} for _ in range(7)]
         while blocks:
             del blocks[-1]
-            pins += [torch.empty(size << 20, dtype=torch.uint8, device='cuda') for size in (1920, 128)]
+            pins += [torch.empty(mib << 18, device='cuda') for mib in (1920, 128)]
         del pins[::2]
         large = {TENSOR.format(3)}
     """
@@ -96,7 +96,7 @@ def test_a_limit_on_the_process(gpu_nb):
 def test_jax_that_preallocated_beside_pytorch(start_failing, tmp_path):
     """A stand-in that takes the card as JAX does: the real one cannot run on the simulator."""
     (tmp_path / "jax.py").write_text(
-        f"import os\nif os.environ.get('XLA_PYTHON_CLIENT_PREALLOCATE') != 'false':\n    exec({HOG!r})"
+        f"import os\nif os.getenv('XLA_PYTHON_CLIENT_PREALLOCATE') != 'false': exec({HOG!r})"
     )
     nb = start_failing("--capacity", "15GiB")
     cell = f"import jax, torch\nwork = {TENSOR.format(4)}"
@@ -150,7 +150,7 @@ def test_the_second_of_two_cards(start_failing):
         ),
         ("try:\n    block(999 * GIB)\nfinally:\n    undefined", 2),
         (
-            "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(block, 999 * GIB).result()",
+            "import multiprocessing.dummy as threads\nthreads.Pool(1).map(block, [999 * GIB])",
             2,
         ),
     ],
@@ -172,10 +172,10 @@ def test_explaining_allocates_nothing_and_keeps_no_frame(gpu_nb):
         import gc
         def train():
             global witness, ever
-            model = mlp(1024, 2); losses = [model(torch.ones(8, 1024, device='cuda')) for _ in 'ab']
-            witness, ever = weakref.ref(model), torch.cuda.memory_stats()['allocation.all.allocated']
-            while True:
-                losses.append(block(torch.cuda.mem_get_info()[0] + 2**28))
+            model = mlp(1024, 2); losses = [model(torch.ones(8, 1024, device='cuda'))] * 2
+            witness = weakref.ref(model)
+            ever = torch.cuda.memory_stats()['allocation.all.allocated']
+            losses.append(block(torch.cuda.mem_get_info()[0] + 2**28))
     """)
 
     gpu_nb.fail("train()")

@@ -143,6 +143,23 @@ def test_a_batch_that_is_too_large_gets_an_estimate_that_fits(gpu_nb, rows):
     assert gpu_nb.evaluate("batch_size") >= 4096
 
 
+def test_a_loaders_batch_size_is_changed_where_the_loader_is_made(gpu_nb):
+    gpu_nb.run("""
+        from torch.utils.data import DataLoader
+        model = nn.Sequential(nn.Embedding(9, 4096, device='cuda'), mlp(4096, 8))
+        loader = DataLoader(torch.ones(512, 1024, dtype=torch.long), batch_size=256, shuffle=True)
+        def train(batches):
+            for tokens in batches:
+                model(tokens.cuda()).mean().backward()
+    """)
+
+    remedy = first(gpu_nb.fail("train(loader)"), "batch-too-large")["remedies"][0]
+
+    assert remedy["code"].startswith("loader = DataLoader(")
+    gpu_nb.apply(remedy)
+    gpu_nb.retry("train(loader)")
+
+
 def test_earlier_runs_are_freed_in_one_click(gpu_nb):
     gpu_nb.run("keep = block(GIB // 8)")
     run = """
@@ -227,7 +244,7 @@ def test_the_optimizers_temporaries(gpu_nb):
 def test_a_model_that_fits_only_in_half_precision(start_failing):
     nb = start_failing("--capacity", "256MiB", "--context", "32MiB")
     nb.run(
-        "import torch; model = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048) for _ in range(16)])"
+        "from torch import nn; model = nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(16)])"
     )
 
     finding = first(nb.fail("model.cuda();"), "model-too-large")
@@ -253,6 +270,7 @@ def test_live_tensors_are_divided_by_use_name_and_cell(gpu_nb):
         "optimizer state (opt)": 4 * GIB,
     }
     assert {label: tensors[label] for label in expected} == pytest.approx(expected, rel=0.01)
-    assert f"cell {made.reply['execution_count']} (2.0 GiB)" in gpu_nb.cell.text
+    assert f"`model` (4.0 GiB, from cell {made.reply['execution_count']})" in gpu_nb.cell.text
+    assert f"cell {made.reply['execution_count'] + 1} (6.0 GiB)" in gpu_nb.cell.text
     assert "not RAM or disk" in gpu_nb.cell.text
     assert "empty_cache" not in gpu_nb.cell.text and "ALLOC_CONF" not in gpu_nb.cell.text

@@ -129,6 +129,14 @@ def test_deleting_a_model_names_its_optimizer(gpu_nb):
     assert "`opt." in gpu_nb.flag("still-held")["title"]
 
 
+def test_deleting_losses_does_not_blame_their_model_or_input(gpu_nb):
+    gpu_nb.run("model = nn.Linear(8192, 8192).cuda(); x = torch.ones(8192, 8192, device='cuda')")
+    gpu_nb.run("losses = [model(x).sum() for _ in range(3)]; loss = model(x).sum()")
+
+    assert not gpu_nb.run("del loss").text
+    assert not gpu_nb.free("'losses'")["findings"]
+
+
 def test_what_a_thorough_clean_up_leaves_gets_no_flag(gpu_nb):
     gpu_nb.run(TRAINED)
 

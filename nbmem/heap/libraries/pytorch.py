@@ -1,13 +1,12 @@
 """PyTorch: storages, gradients, optimizer state, and what autograd saved for the backward pass."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import built_in, class_dict, class_name, instance_dict, is_a, mro
+from nbmem.heap.static import class_dict, class_name, instance_dict, is_a, mro
 from nbmem.model.tally import RAM, Use
 
 T = TypeVar("T")
@@ -15,11 +14,11 @@ T = TypeVar("T")
 _torch = sys.modules["torch"]
 _Tensor = _torch.Tensor.__base__
 _SPARSE_PARTS = {
-    "torch.sparse_coo": ("_indices", "_values"),
-    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
-    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+    _torch.sparse_coo: ("_indices", "_values"),
+    _torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    _torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    _torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    _torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 _CUDA_BLOCK = 512
 _MOST_TERMS = 100_000
@@ -54,7 +53,7 @@ def _storage(storage: Any, use: Use = "data") -> list[Buffer]:
 
 
 def _buffers(tensor: object, use: Use) -> list[Buffer]:
-    if parts := _SPARSE_PARTS.get(str(_get(tensor, "layout"))):
+    if parts := _SPARSE_PARTS.get(_get(tensor, "layout")):
         detached = _Tensor.detach(tensor)
         return [buffer for part in parts for buffer in _buffers(_get(detached, part)(), use)]
     try:
@@ -95,22 +94,26 @@ def _tensor(tensor: object) -> list[Any]:
 
 
 def _graph_node(node: object) -> list[Any]:
-    found = [following for following, _ in built_in(node, "next_functions")]
-    for name in _saved_names(type(node)):
-        with contextlib.suppress(RuntimeError, AttributeError):  # released by `backward`
-            saved = built_in(node, name)
+    native = next(base for base in mro(type(node)) if "next_functions" in class_dict(base))
+    found = [following for following, _ in class_dict(native)["next_functions"].__get__(node)]
+    for name, descriptor in _saved_slots(native):
+        try:
+            saved = descriptor.__get__(node)
             if name == "variable":
                 found.append(saved)
             else:
                 for slot in saved if type(saved) is tuple else [saved]:
                     found += _saved_tensor(slot)
+        except (RuntimeError, AttributeError):  # released by `backward`, or an older PyTorch
+            continue
     return found
 
 
-def _saved_names(kind: type) -> list[str]:
+@functools.cache
+def _saved_slots(native: type) -> list[tuple[str, Any]]:
     """Never `_saved_*`: unpacking one runs the user's hooks, and a checkpoint's forward pass."""
-    native = next(base for base in mro(kind) if "next_functions" in class_dict(base))
-    return [name for name in class_dict(native) if name.startswith(("_raw_saved_", "variable"))]
+    members = class_dict(native).items()
+    return [item for item in members if item[0].startswith(("_raw_saved_", "variable"))]
 
 
 def _saved_tensor(slot: Any) -> list[Any]:

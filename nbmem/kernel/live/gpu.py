@@ -22,9 +22,11 @@ from nbmem.model.explanation import Explanation
 from nbmem.model.gpus import CardReading, GpuProcess, PoolReading, card_of, index_of
 from nbmem.model.live import Kept, Work
 from nbmem.model.message import Message
+from nbmem.model.sizes import MIB
 
 _FRAMEWORKS = {"pytorch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX", "cupy": "CuPy"}
 _NOTABLE = 0.02
+_ROUNDING = 16 * MIB  # a message gives GiB to two decimals
 
 
 def explain_gpu(
@@ -66,7 +68,7 @@ def explain_gpu(
     is_plain = message.topic in ("allocation", "outside-allocator") and causes
     findings = gpu_findings(facts, causes) if is_plain else explain_message(message).findings
     divisions = [divide(failure)]
-    if "live_tensors" in causes:
+    if causes[:1] == ("live_tensors",):
         earlier = sum(idle.size for idle in tensors.idle if idle.sort == "error")
         divisions.append(inventory.divide(failure.allocated or 0, earlier))
     return Explanation(
@@ -147,6 +149,8 @@ def _failure(
         failure = replace(failure, process_used=failure.pooled + outside, presumed_pid=None)
     if card.processes is not None:
         failure = replace(failure, neighbours=_neighbours(card, failure.presumed_pid))
+    if failure.process_used and not failure.neighbours and failure.rest < _ROUNDING:
+        failure = replace(failure, process_used=failure.process_used + failure.rest)
     return failure
 
 
@@ -172,9 +176,9 @@ def _read_tensors(
         from nbmem.kernel.live.hoards import find_hoards
 
         site = models.caller_of(code) or site
-        work = libraries.attempt(lambda caller: models.read_work(code, caller), site)
-        shell = session.shell
-        hoards = find_hoards(code, shell_caches.variables(shell), shell_caches.inputs(shell))
+        inputs = shell_caches.inputs(session.shell)
+        work = libraries.attempt(lambda caller: models.read_work(code, caller, inputs), site)
+        hoards = find_hoards(code, shell_caches.variables(session.shell), inputs)
     inventory = Inventory(session, error, place, [hoard.identity for hoard in hoards])
     kept = [
         h.measured(inventory.reaches[h.identity], place)

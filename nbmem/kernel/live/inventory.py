@@ -74,7 +74,10 @@ class Inventory:
         hidden = [a for a in self._accounts if a.kind in ("output", "traceback")]
         gone = [a for a in hidden if a not in self._in_error]
         unused = [a for a in self._accounts if a.kind == "variable" and a.name not in names_in_use]
-        of_models = [a for a in unused if a.reach.at(self._place, "weights", "optimizer state")]
+        weights = self._ledger.parts_held_only_by(
+            [*gone, *unused], lambda pool: pool.at(self._place, "weights")
+        )
+        of_models = [account for account in unused if weights[account.bit]]
         found = [*self._replaced_error(unseen)]
         if size := self._size(gone):
             found.append(Idle("outputs", self._telling(gone, gone, size), size))
@@ -99,7 +102,7 @@ class Inventory:
         )
         slices.append(Slice("the earlier error", earlier_error, "hidden"))
         rest = max(0, allocated - sum(part.size for part in slices))
-        slices.append(Slice("temporaries and workspaces", rest, "unknown"))
+        slices.append(Slice("temporaries of that line, and workspaces", rest, "unknown"))
         shown = tuple(part for part in slices if part.size >= max(1, min(MIB, allocated // 200)))
         return Division(f"Live tensors: {format_size(allocated)}", shown)
 
@@ -116,7 +119,7 @@ class Inventory:
         return self._ledger.held_only_by(accounts).at(self._place)
 
     def _telling(self, accounts: list[Account], gone: list[Account], size: int) -> tuple[str, ...]:
-        parts = self._ledger.parts_held_only_by(gone, self._place)
+        parts = self._ledger.parts_held_only_by(gone, lambda pool: pool.at(self._place))
         return tuple(account.name for account in accounts if parts[account.bit] >= size / 100)
 
     def _replaced_error(self, unseen: int | None) -> Iterator[Idle]:

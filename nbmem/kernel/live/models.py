@@ -3,12 +3,13 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbmem.heap.describe import first_members
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.static import class_name, instance_dict, is_a
+from nbmem.kernel import cell_source
 from nbmem.kernel.live.failing_code import FailingCode, Site, paths_read_in, shape_of
 from nbmem.model.live import Batch, Optimizer, Stage, Work
 
@@ -36,7 +37,7 @@ def caller_of(code: FailingCode) -> Site | None:
     return outside
 
 
-def read_work(code: FailingCode, caller: Site) -> Work | None:
+def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | None:
     stage, running = _stage(code), [s.local_names.get("self") for s in code.sites]
     layers = [value for value in running if is_model(value) and pytorch.parameters_of(value)]
     call = _model_call(caller, layers[0] if layers else None)
@@ -54,7 +55,7 @@ def read_work(code: FailingCode, caller: Site) -> Work | None:
         stage == "forward" and _is_inference(code, caller, model, optimizer),
         _progress(model, [*filter(is_model, running)]) if stage == "forward" else 1.0,
         optimizer and _describe(optimizer, caller.names, code),
-        _batch(code, caller, model, call),
+        _batch(code, caller, model, call, inputs),
     )
 
 
@@ -140,7 +141,9 @@ def _progress(model: object, running: list[object]) -> float:
     return reached[len(reached) // 4] / len(layers) if reached else 0.5
 
 
-def _batch(code: FailingCode, caller: Site, model: object, call: ast.Call | None) -> Batch | None:
+def _batch(
+    code: FailingCode, caller: Site, model: object, call: ast.Call | None, inputs: Sequence[str]
+) -> Batch | None:
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
     named = [(path, caller.look_up(path)) for node in arguments for path in paths_read_in(node)]
     shapes = (shape_of(value) for value in [*_inputs(code, model), *(value for _, value in named)])
@@ -152,10 +155,10 @@ def _batch(code: FailingCode, caller: Site, model: object, call: ast.Call | None
     whole = [(path, value) for path, value in named if (shape_of(value) or (0,))[0] == rows]
     data_set = _data_set(code, rows) if whole and not setting else None
     if data_set is None or call is None:
-        return Batch(rows, setting=setting)
+        return Batch(rows, setting=setting, loader=_loader_statement(code, rows, inputs))
     argument = ast.unparse(whole[0][0]) if len(whole) == 1 else None
     return Batch(
-        rows, data_set, caller.text_of(call), argument, None, _is_result_used(caller, call)
+        rows, data_set, caller.text_of(call), argument, is_result_used=_is_result_used(caller, call)
     )
 
 
@@ -165,6 +168,18 @@ def _inputs(code: FailingCode, model: object) -> Iterator[object]:
             for value in first_members(site.local_names.get("args"), 5):
                 yield from [value, *first_members(value, 5)]
             yield from first_members(site.local_names.get("kwargs"), 5)
+
+
+def _loader_statement(code: FailingCode, rows: int, inputs: Sequence[str]) -> str | None:
+    loader = sys.modules["torch"].utils.data.DataLoader
+    values = code.user_sites[0].global_names
+    loaders = {name for name in code.names_in_use() if is_a(values.get(name), loader)}
+    names = {name for name in loaders if instance_dict(values[name]).get("batch_size") == rows}
+    for source in (text for text in reversed(inputs) if any(name in text for name in names)):
+        for node in cell_source.parse(source).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in names:
+                return ast.unparse(node)
+    return None
 
 
 def _data_set(code: FailingCode, rows: int) -> str | None:

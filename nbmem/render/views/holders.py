@@ -41,7 +41,7 @@ def holder_table(holders: Sequence[Holder]) -> Table:
     largest = max(1, *(max(holder.ram, holder.gpu) for holder in holders))
 
     def meter(holder: Holder, size: int) -> TableCell:
-        if size < MIB // 16 <= holder.ram + holder.gpu + holder.shared + holder.not_resident:
+        if size < MIB <= holder.ram + holder.gpu + holder.shared + holder.not_resident:
             return ""
         role: Role = "own" if holder.kind == "variable" else "hidden"
         return Meter(_size(holder, size), size / largest, role) if size else ""

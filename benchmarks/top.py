@@ -1,0 +1,84 @@
+"""How long `top`, a flag's search for its culprit and a diagnosis take, and the RAM they need.
+
+python -m benchmarks.top
+"""
+
+import importlib.util
+import statistics
+import tempfile
+
+from tests.rigs.notebook import SIMGPU, Notebook
+
+RUNS = 5
+MIB = 1 << 20
+
+HEAPS = {
+    "nothing": "[]",
+    "5M floats in a list": "[i * 0.5 for i in range(5_000_000)]",
+    "5M objects in 1.25M records": "[dict(a=i, b=str(i), c=i / 2) for i in range(1_250_000)]",
+    "5M keys and values": "{str(i): i * 0.5 for i in range(2_500_000)}",
+    "5M floats, nested 170 x 170 x 170": "[[[i * 0.5 for i in N] for _ in N] for _ in N]",
+    "6M objects in a binary tree": "tree(21)",
+}
+PRELUDE = """
+import time, nbmem
+from nbmem.kernel import culprits, explaining, session
+N = range(170)
+def tree(depth):
+    return (tree(depth - 1), tree(depth - 1)) if depth else depth * 0.5
+def timed(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+def find_culprits():
+    now = session.current()
+    culprits.find_culprits(now, now.holders, now.history[-1])
+"""
+TRANSFORMER = """
+import torch
+layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, device='cuda')
+model = torch.nn.TransformerEncoder(layer, 24); opt = torch.optim.Adam(model.parameters())
+"""
+
+
+def median_seconds(notebook, call):
+    return statistics.median(notebook.evaluate(f"timed({call})") for _ in range(RUNS))
+
+
+def measure_heap(folder, name, expression):
+    notebook = Notebook(folder)
+    notebook.run(PRELUDE)
+    notebook.run(f"heap = {expression}")
+    built = notebook.last_record()["ram"]
+    notebook.run("found = sum(holder.ram for holder in nbmem.top() if holder.name == 'heap')")
+    asked, found = notebook.last_record()["ram"], notebook.evaluate("found")
+    notebook.run("len(heap);")
+    print(
+        f"{name:36} top {median_seconds(notebook, 'nbmem.top'):.2f} s"
+        f"  culprit {median_seconds(notebook, 'find_culprits') * 1000:3.0f} ms"
+        f"  extra RAM {(asked['peak'] - asked['before']) / MIB:3.0f} MiB"
+        f"  size {found / MIB:4.0f} MiB of {(built['after'] - built['before']) / MIB:4.0f}"
+    )
+    notebook.close()
+
+
+def measure_diagnosis(folder):
+    notebook = Notebook(folder, launcher=[SIMGPU, "--"])
+    notebook.run(PRELUDE + TRANSFORMER)
+    notebook.run("model(torch.ones(64, 512, 1024, device='cuda')).sum().backward()", check=False)
+    again = (
+        "lambda: explaining.explain_error(session.current(), __import__('sys').last_value, None)"
+    )
+    print(
+        f"{'24-layer transformer':36} top {median_seconds(notebook, 'nbmem.top'):.2f} s"
+        f"  diagnosis {median_seconds(notebook, again):.2f} s"
+    )
+    notebook.close()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for name, expression in HEAPS.items():
+            measure_heap(folder, name, expression)
+        if importlib.util.find_spec("torch"):
+            measure_diagnosis(folder)

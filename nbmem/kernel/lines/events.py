@@ -15,23 +15,21 @@ class Listener(Protocol):
         """The frame returns, yields or fails."""
 
     def on_overhead(self, frame: FrameType, seconds: float) -> None:
-        """Listening has slowed other code by about this much."""
+        """Listening has slowed a library's call by about this much."""
 
-    def on_statement_end(self) -> None:
-        """Told during a nap, by a source that hears no lines then."""
+    def on_nap_end(self, frame: FrameType) -> None:
+        """The statement or the library's call has ended. For a source that hears nothing else."""
 
 
 class Source(Protocol):
     hears_rare_lines: bool
     """Whether lines that are not hot are still heard during a nap."""
 
-    @property
-    def may_nap(self) -> bool: ...
-
     def start(self, frame: FrameType) -> None:
         """`frame` and its callers are already running."""
 
-    def nap(self, frame: FrameType) -> None: ...
+    def nap(self, frame: FrameType) -> bool:
+        """False if this is no place for one."""
 
     def wake(self, frame: FrameType | None) -> None: ...
 

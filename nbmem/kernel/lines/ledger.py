@@ -1,13 +1,14 @@
 """Books changes in memory under the lines that were running. A line includes what it calls."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbmem.kernel.lines.gauge import Reading
 from nbmem.model.sizes import KIB, MIB
 
 _HOT_PASSES = 32
-_HOT_SECONDS = 0.0005
+_HOT_SECONDS = 0.001
+_HOT_MOVEMENT = MIB // 2
 _JUMP = 4 * MIB
 _NOISE = 8 * KIB
 
@@ -18,6 +19,7 @@ class Line:
     text: str
     passes: int = 0
     seconds: float = 0.0
+    movement: int = 0
     growth: int = 0
     peak: int = 0
     gpu_growth: int = 0
@@ -30,8 +32,12 @@ class Line:
 
     @property
     def is_hot(self) -> bool:
-        """Run so often, and so briefly, that measuring every pass would slow it."""
-        return self.passes >= _HOT_PASSES and self.seconds < self.passes * _HOT_SECONDS
+        """Run so often, so briefly and to so little effect that its passes may be sampled."""
+        return (
+            self.passes >= _HOT_PASSES
+            and self.seconds < self.passes * _HOT_SECONDS
+            and self.movement < self.passes * _HOT_MOVEMENT
+        )
 
 
 Chain = tuple[Line, ...]
@@ -45,6 +51,16 @@ class _Pass:
     gpu_peak: int
 
 
+@dataclass(slots=True)
+class _Debt:
+    """What one hot loop moved while it was not followed."""
+
+    lines: set[Line] = field(default_factory=set)
+    latest: Chain = ()
+    ram: int = 0
+    gpu: int = 0
+
+
 class Ledger:
     def __init__(self, reading: Reading) -> None:
         self.chain: Chain = ()
@@ -54,8 +70,7 @@ class Ledger:
         # proportions seen in the passes that were.
         self._seen_ram: Counter[Chain] = Counter()
         self._seen_gpu: Counter[Chain] = Counter()
-        self._owed_ram = self._owed_gpu = 0
-        self._loop: Chain = ()
+        self._debts = [_Debt()]
 
     def advance(self, reading: Reading) -> None:
         """What has changed since the last reading is the running lines' doing."""
@@ -69,13 +84,14 @@ class Ledger:
     def switch(self, chain: Chain) -> None:
         """From the last reading on, these lines are running."""
         if chain and not chain[0].passes:
-            self.settle()  # new ground: the proportions of an earlier loop no longer hold
+            self._debts.append(_Debt())  # new ground, which may be another loop
         latest = self._latest
         for line in [line for line in self._open if line not in chain]:
-            self._close(line, self._open.pop(line))
+            self._end(line, self._open.pop(line))
         for line in chain:
             if line not in self._open:
                 line.passes += 1
+                self._debts[-1].lines.add(line)
                 self._open[line] = _Pass(latest, latest.ram, latest.gpu)
         self.chain = chain
 
@@ -96,20 +112,24 @@ class Ledger:
 
     def leave_loop_unwatched(self) -> None:
         """Hot lines are no longer followed. The lines that called them stay open."""
-        self._loop = tuple(line for line in self.chain if line.is_hot) or self._loop
+        debt = self._debts[-1]
+        debt.latest = tuple(line for line in self.chain if line.is_hot) or debt.latest
         self.switch(tuple(line for line in self.chain if not line.is_hot))
 
     def is_jump(self, reading: Reading) -> bool:
         """Whether more has moved than the unwatched loop's steady course explains."""
         latest = self._latest
-        moved = max(reading.ram_peak - latest.ram, latest.ram - reading.ram)
-        steady = sum(abs(size) for chain, size in self._seen_ram.items() if _is_hot(chain))
+        moved = max(
+            reading.ram_peak - latest.ram, latest.ram - reading.ram, abs(reading.gpu - latest.gpu)
+        )
+        seen = [_within(sizes, self._debts[-1]) for sizes in (self._seen_ram, self._seen_gpu)]
+        steady = sum(abs(size) for sizes in seen for size in sizes.values())
         return moved > _JUMP + steady
 
     def owe(self, reading: Reading) -> None:
         """What has changed since the last reading is the unwatched loop's doing."""
-        self._owed_ram += reading.ram - self._latest.ram
-        self._owed_gpu += reading.gpu - self._latest.gpu
+        self._debts[-1].ram += reading.ram - self._latest.ram
+        self._debts[-1].gpu += reading.gpu - self._latest.gpu
         self._move_to(reading)
 
     def blame(self, chain: Chain, reading: Reading) -> None:
@@ -119,31 +139,15 @@ class Ledger:
         self.switch(chain)
         self._move_to(reading)
 
-    def settle(self) -> None:
-        for line, share in self._shares(self._seen_ram, self._owed_ram):
-            line.growth += share
-        for line, share in self._shares(self._seen_gpu, self._owed_gpu):
-            line.gpu_growth += share
-        self._seen_ram.clear()
-        self._seen_gpu.clear()
-        self._owed_ram = self._owed_gpu = 0
-
-    def _shares(self, seen: Counter[Chain], owed: int) -> list[tuple[Line, int]]:
-        if not owed:
-            return []
-        weights = {
-            chain: size for chain, size in seen.items() if size * owed > 0 and _is_hot(chain)
-        }
-        # Any line may happen to touch a page or two for the interpreter.
-        clear = {chain: size for chain, size in weights.items() if abs(size) > _NOISE}
-        weights = clear or weights or {self._loop: 1}
-        total = sum(weights.values())
-        shares = []
-        for chain, weight in weights.items():
-            for line in filter(lambda line: line.is_hot, set(chain)):
+    def close(self) -> None:
+        self.switch(())
+        for debt in self._debts:
+            for line, share in _shares(debt.ram, self._seen_ram, debt):
+                line.growth += share
                 line.estimated = True
-                shares.append((line, owed * weight // total))
-        return shares
+            for line, share in _shares(debt.gpu, self._seen_gpu, debt):
+                line.gpu_growth += share
+                line.estimated = True
 
     def _move_to(self, reading: Reading) -> None:
         self._latest = reading
@@ -151,9 +155,10 @@ class Ledger:
             running.ram_peak = max(running.ram_peak, reading.ram_peak)
             running.gpu_peak = max(running.gpu_peak, reading.gpu_peak)
 
-    def _close(self, line: Line, finished: _Pass) -> None:
+    def _end(self, line: Line, finished: _Pass) -> None:
         start, end = finished.start, self._latest
         line.seconds += end.time - start.time
+        line.movement += abs(end.ram - start.ram) + abs(end.gpu - start.gpu)
         line.growth += end.ram - start.ram
         line.peak = max(line.peak, finished.ram_peak - start.ram)
         if finished.gpu_peak or end.gpu_ever:
@@ -163,5 +168,25 @@ class Ledger:
                 line.gpu_ceiling, line.gpu_window = ceiling, (start.time, end.time)
 
 
-def _is_hot(chain: Chain) -> bool:
+def is_hot(chain: Chain) -> bool:
     return bool(chain) and chain[0].is_hot
+
+
+def _within(seen: Counter[Chain], debt: _Debt) -> dict[Chain, int]:
+    return {chain: size for chain, size in seen.items() if is_hot(chain) and chain[0] in debt.lines}
+
+
+def _shares(owed: int, seen: Counter[Chain], debt: _Debt) -> list[tuple[Line, int]]:
+    if not owed:
+        return []
+    weights = {chain: size for chain, size in _within(seen, debt).items() if size * owed > 0}
+    # Any line may happen to touch a page or two for the interpreter.
+    clear = {chain: size for chain, size in weights.items() if abs(size) > _NOISE}
+    weights = clear or weights or {debt.latest: 1}
+    total = sum(weights.values())
+    return [
+        (line, owed * weight // total)
+        for chain, weight in weights.items()
+        for line in set(chain)
+        if line.is_hot
+    ]

@@ -17,7 +17,6 @@ IS_AVAILABLE = _monitoring is not None
 
 class Monitoring:
     hears_rare_lines = True
-    may_nap = True
 
     def __init__(self, listener: Listener) -> None:
         free = [tool for tool in _TOOL_IDS if _monitoring.get_tool(tool) is None]
@@ -50,8 +49,9 @@ class Monitoring:
         for running, _ in traceback.walk_stack(frame):
             self._follow(running)
 
-    def nap(self, frame: FrameType) -> None:
+    def nap(self, frame: FrameType) -> bool:
         self._is_napping = True
+        return True
 
     def wake(self, frame: FrameType | None) -> None:
         self._is_napping = False

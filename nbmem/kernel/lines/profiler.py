@@ -15,16 +15,18 @@ from nbmem.kernel import faults
 from nbmem.kernel.lines import monitoring
 from nbmem.kernel.lines.events import Source
 from nbmem.kernel.lines.gauge import Gauge
-from nbmem.kernel.lines.ledger import Chain, Ledger, Line
+from nbmem.kernel.lines.ledger import Chain, Ledger, Line, is_hot
 from nbmem.kernel.lines.listings import Excerpt, Listings, is_statement
 from nbmem.kernel.lines.ticker import Ticker
 from nbmem.kernel.lines.tracing import Tracing
 
 _SHARE = 0.03  # of the cell's time
 _MAX_CREDIT = 0.02  # seconds; a cell begins with this much
-_WAKING_CREDIT = 0.001
+_WAKING_CREDIT = 0.0003
+_HOT_STREAK = 32  # a loop with a line that matters never gets this far
 # A long loop of plain Python may be slowed more, and its small objects need more samples.
-_PLAIN_LINE_SECONDS = 3e-6
+_PLAIN_LINE_SECONDS = 20e-6
+_PLAIN_STREAK = 8
 _PLAIN_LINE_DISCOUNT = 0.05
 
 
@@ -39,6 +41,7 @@ class Profiler:
         self._ledger = Ledger(gauge.read(self._idle_since))
         self._credit = _MAX_CREDIT
         self._is_busy = self._is_napping = self._has_napped = self._is_in_loop = False
+        self._hot_streak = self._plain_streak = 0
         self._awaiting: Chain = ()
         """The cell's own line, while it waits for other tasks."""
         self._unheard: list[Line] = []
@@ -49,15 +52,14 @@ class Profiler:
 
     def detach(self) -> None:
         self._is_busy = True
-        self._ticker.close()
+        self._ticker.release()
         self.is_complete &= self._source.stop()
 
     def finish(self) -> None:
         """After `detach`."""
         if self.is_complete and self._is_napping:
             self._catch_up(())
-        self._ledger.switch(())
-        self._ledger.settle()
+        self._ledger.close()
 
     def follows(self, frame: FrameType) -> bool:
         return self._listings.excerpt(frame) is not None
@@ -74,10 +76,11 @@ class Profiler:
 
     def on_overhead(self, frame: FrameType, seconds: float) -> None:
         self._credit -= seconds
-        self._handle(self._nap_if_spent, frame)
+        if self._credit < 0:
+            self._handle(self._nap, frame)
 
-    def on_statement_end(self) -> None:
-        self._handle(self._leave_statement, None)
+    def on_nap_end(self, frame: FrameType) -> None:
+        self._handle(self._resume, frame)
 
     def _on_tick(self, frame: FrameType | None) -> None:
         self._handle(self._sample, frame)
@@ -102,25 +105,29 @@ class Profiler:
         finally:
             self._idle_since = time.perf_counter()
             cost = self._idle_since - began
-            if self._has_napped and gap < _PLAIN_LINE_SECONDS:
+            self._plain_streak = self._plain_streak + 1 if gap < _PLAIN_LINE_SECONDS else 0
+            if self._has_napped and self._plain_streak > _PLAIN_STREAK:
                 cost *= _PLAIN_LINE_DISCOUNT
             self._credit = max(-_WAKING_CREDIT, self._credit - cost)
             self._is_busy = False
 
     def _enter_line(self, frame: FrameType) -> bool:
         chain = self._chain(frame)
-        is_hot = bool(chain) and chain[0].is_hot
-        if self._is_napping and is_hot:
+        if self._is_napping and is_hot(chain):
             return False
         self._step(chain, frame)
-        if is_hot:
-            self._nap_if_spent(frame)
+        self._hot_streak = self._hot_streak + 1 if is_hot(chain) else 0
+        if self._hot_streak >= _HOT_STREAK and self._nap(frame):
+            self._is_in_loop = True
+            self._ledger.leave_loop_unwatched()
+            if not self._source.hears_rare_lines and (excerpt := self._listings.excerpt(frame)):
+                self._unheard = self._lines_with_operators(frame.f_code, excerpt)
         return True
 
     def _leave_frame(self, frame: FrameType) -> bool:
         if is_statement(frame.f_code):
             self._awaiting = ()
-        elif self._is_napping and (chain := self._chain(frame)) and chain[0].is_hot:
+        elif self._is_napping and is_hot(self._chain(frame)):
             return False
         self._step(self._chain(frame.f_back), frame)
         return True
@@ -129,9 +136,14 @@ class Profiler:
         self._awaiting = self._listings.chain(frame)
         return True
 
-    def _leave_statement(self, frame: None) -> bool:
-        self._awaiting = ()
-        self._step((), None)
+    def _resume(self, frame: FrameType) -> bool:
+        chain = self._listings.chain(frame)
+        if not chain:
+            self._awaiting = ()
+        if chain == self._ledger.chain and not self._is_in_loop:
+            self._wake(frame)  # the line goes on, and its end will be read
+        else:
+            self._step(chain + self._awaiting, frame)
         return True
 
     def _chain(self, frame: FrameType | None) -> Chain:
@@ -144,40 +156,41 @@ class Profiler:
         ended = self._ledger.chain
         if self._is_napping:
             self._catch_up(())
+            self._ledger.switch(chain)
             self._wake(frame)
-        else:
-            self._ledger.advance(self._gauge.read(time.perf_counter()))
+            return
+        self._ledger.advance(self._gauge.read(time.perf_counter()))
         self._ledger.switch(chain)
-        if ended and ended[0].is_hot:
+        if is_hot(ended):
             self._ledger.book_late(ended, self._gauge.resident())
 
-    def _nap_if_spent(self, frame: FrameType) -> bool:
-        if self._credit < 0 and self._source.may_nap and self._ticker.start():
+    def _nap(self, frame: FrameType) -> bool:
+        if self._credit < 0 and self._ticker.start() and self._source.nap(frame):
             self._is_napping = self._has_napped = True
-            self._is_in_loop = any(line.is_hot for line in self._ledger.chain)
-            self._ledger.leave_loop_unwatched()
-            self._source.nap(frame)
-            if not self._source.hears_rare_lines and (excerpt := self._listings.excerpt(frame)):
-                self._unheard = self._lines_with_operators(frame.f_code, excerpt)
-        return True
+        return self._is_napping
 
     def _wake(self, frame: FrameType | None) -> None:
-        self._is_napping, self._unheard = False, []
-        self._ticker.pause()
+        self._is_napping = self._is_in_loop = False
+        self._unheard, self._hot_streak = [], 0
         self._source.wake(frame)
 
     def _sample(self, frame: FrameType | None) -> bool:
-        if self._is_napping:
-            chain = self._chain(frame)
-            is_new = bool(chain) and not chain[0].is_hot and chain[0] not in self._ledger.chain
+        if not self._is_napping:
+            self._ticker.pause()
+            return True
+        chain = self._chain(frame)
+        is_looping = self._is_in_loop and is_hot(chain)
+        if (self._is_new(chain) and not is_looping) or self._credit > _WAKING_CREDIT:
             self._catch_up(chain)
-            if is_new or self._credit > _WAKING_CREDIT:
-                self._ledger.switch(chain)
-                self._wake(frame)
-            else:
-                self._is_in_loop |= any(line.is_hot for line in chain)
-                self._ledger.leave_loop_unwatched()
+            self._ledger.switch(chain)
+            self._wake(frame)
+        elif self._is_in_loop:
+            self._catch_up(chain)
+            self._ledger.leave_loop_unwatched()
         return True
+
+    def _is_new(self, chain: Chain) -> bool:
+        return bool(chain) and chain[0] not in self._ledger.chain
 
     def _catch_up(self, found: Chain) -> None:
         """Book what changed during a nap. `found` is where a tick has found the cell."""
@@ -187,7 +200,7 @@ class Profiler:
             return
         # A tick is handled after the call that delayed it, so still on the guilty line. An
         # operator, as in `[0] * n`, lets the line end first.
-        is_rare = bool(found) and not found[0].is_hot and found[0] not in ledger.chain
+        is_rare = self._is_new(found) and not is_hot(found)
         suspects = [line for line in self._unheard if not line.is_hot]
         if suspects and not is_rare:
             found = (min(suspects, key=lambda line: line.passes), *ledger.chain)

@@ -8,7 +8,7 @@ from types import FrameType
 
 from nbmem.system.process import is_signal_caught
 
-_SECONDS = 0.001  # Linux rounds it up to its own tick, 1 to 10 ms
+_SECONDS = 0.004  # Linux may round it up to its own tick, 10 ms at the most
 
 
 class Ticker:
@@ -16,30 +16,33 @@ class Ticker:
 
     def __init__(self, on_tick: Callable[[FrameType | None], None]) -> None:
         self._handler = lambda number, frame: on_tick(frame)
-        self._is_installed = False
+        self._is_running = False
 
     def start(self) -> bool:
         """False where there is no such timer, or a profiler has it."""
-        if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
-            return False
-        if signal.getsignal(signal.SIGPROF) is not self._handler:
-            if signal.getsignal(signal.SIGPROF) != signal.SIG_DFL or is_signal_caught(
-                signal.SIGPROF
-            ):
-                return False
+        if self._is_running or sys.platform == "win32":
+            return self._is_running
+        is_free = signal.getsignal(signal.SIGPROF) == signal.SIG_DFL
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_free and is_main and not is_signal_caught(signal.SIGPROF):
             signal.signal(signal.SIGPROF, self._handler)
             signal.siginterrupt(signal.SIGPROF, False)
-            self._is_installed = True
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS, _SECONDS)
-        return True
+        if self._is_acquired():
+            signal.setitimer(signal.ITIMER_PROF, _SECONDS, _SECONDS)
+            self._is_running = True
+        return self._is_running
 
     def pause(self) -> None:
-        if self._is_installed and signal.getsignal(signal.SIGPROF) is self._handler:
+        self._is_running = False
+        if self._is_acquired():
             signal.setitimer(signal.ITIMER_PROF, 0)
 
-    def close(self) -> None:
-        self.pause()
-        if self._is_installed and signal.getsignal(signal.SIGPROF) is self._handler:
+    def release(self) -> None:
+        if self._is_acquired():
+            self.pause()
             # Ignoring it first discards a tick that is still pending, which would end the process.
             signal.signal(signal.SIGPROF, signal.SIG_IGN)
             signal.signal(signal.SIGPROF, signal.SIG_DFL)
+
+    def _is_acquired(self) -> bool:
+        return sys.platform != "win32" and signal.getsignal(signal.SIGPROF) is self._handler

@@ -1,13 +1,15 @@
 """Line events from `sys.settrace`, before Python 3.12.
 
 There is one slot, so a debugger or coverage tool that has it is passed every event. Tracing slows
-all code, so during a nap it is off altogether.
+all code, so during a nap it is off altogether: in a hot loop, and for the rest of a library's call
+that runs much Python.
 """
 
 import sys
 import traceback
 import weakref
 from collections.abc import Callable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import FrameType
 from typing import Any
 
@@ -16,8 +18,9 @@ from nbmem.kernel.lines.listings import is_statement
 
 Tracer = Callable[..., Any]
 
-_CALLS_A_BILL = 256
-_SECONDS_A_CALL = 1.5e-6  # the event, and the slower interpreter, measured on pandas
+_CALLS_A_BILL = 16
+_SECONDS_A_CALL = 1.5e-6  # the event, and the slower interpreter
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 
 
 class Tracing:
@@ -28,41 +31,51 @@ class Tracing:
         self._other: Tracer | None = sys.gettrace()
         self._tracer = self._on_call
         self._calls = 0
+        """Of libraries, since the notebook's last line."""
         self._is_listening = self._is_napping = self._was_cut = False
+        self._calling_back: set[int] = set()
+        """Library functions that have led to the notebook's, as a module's `__call__` does."""
+        # A frame's tracer dies with it, which tells of its end without any tracing.
         self._statement: weakref.ref[Tracer] | None = None
-
-    @property
-    def may_nap(self) -> bool:
-        return self._other is None
+        self._call: weakref.ref[Tracer] | None = None
 
     def start(self, frame: FrameType) -> None:
         for running, _ in traceback.walk_stack(frame):
             if self._listener.follows(running):
-                running.f_trace = self._frame_tracer(running.f_trace if self._other else None)
+                running.f_trace = self._follow(running, running.f_trace if self._other else None)
         self._is_listening = True
         sys.settrace(self._tracer)
 
-    def nap(self, frame: FrameType) -> None:
+    def nap(self, frame: FrameType) -> bool:
+        if self._other or not (self._statement and self._statement()):
+            return False
+        if not self._listener.follows(frame):
+            calls = [
+                call
+                for call in self._library_frames(frame)
+                if not call.f_code.co_flags & _RESUMABLE
+                and id(call.f_code) not in self._calling_back
+            ]
+            if not calls:
+                return False
+            calls[-1].f_trace = tracer = lambda frame, event, argument: None
+            calls[-1].f_trace_lines = False
+            self._call = weakref.ref(tracer, self._on_frame_end)
         sys.settrace(None)
         self._is_napping = True
-        for running, _ in traceback.walk_stack(frame):
-            if is_statement(running.f_code) and self._listener.follows(running):
-                # A frame's tracer dies with it, which tells of its end without any tracing.
-                running.f_trace = tracer = self._frame_tracer(None)
-                self._statement = weakref.ref(tracer, lambda _: self._listener.on_statement_end())
-                break
+        return True
 
     def wake(self, frame: FrameType | None) -> None:
-        self._is_napping, self._statement = False, None
+        self._is_napping, self._call, self._calls = False, None, 0
         if sys.gettrace() is None:  # or else a debugger has come meanwhile
             for running, _ in traceback.walk_stack(frame) if frame else ():
                 if running.f_trace is None and self._listener.follows(running):
-                    running.f_trace = self._frame_tracer(None)
+                    running.f_trace = self._follow(running, None)
             sys.settrace(self._tracer)
 
     def stop(self) -> bool:
         current = sys.gettrace()
-        self._is_listening, self._statement = False, None
+        self._is_listening, self._statement, self._call = False, None, None
         if current is self._tracer or (current is None and self._was_cut):
             sys.settrace(self._other)
         return current is self._tracer or (current is None and self._is_napping)
@@ -71,17 +84,41 @@ class Tracing:
         __tracebackhide__ = True
         theirs = self._other and self._pass_on(self._other, frame, event, argument)
         if self._listener.follows(frame):
-            return self._frame_tracer(theirs)
+            return self._follow(frame, theirs)
         self._calls += 1
         if not self._calls % _CALLS_A_BILL:
             self._listener.on_overhead(frame, _CALLS_A_BILL * _SECONDS_A_CALL)
+        # A nap may just have given this very frame a tracer, which None leaves in place.
         return theirs
+
+    def _on_frame_end(self, tracer: object) -> None:
+        if self._is_napping:
+            self._listener.on_nap_end(sys._getframe(1))
+
+    def _library_frames(self, frame: FrameType | None) -> list[FrameType]:
+        """Up to the nearest of the notebook's. None at all if no such frame called them."""
+        frames = []
+        while frame and not self._listener.follows(frame):
+            frames.append(frame)
+            frame = frame.f_back
+        return frames if frame else []
+
+    def _follow(self, frame: FrameType, theirs: Tracer | None) -> Tracer:
+        tracer = self._frame_tracer(theirs)
+        if is_statement(frame.f_code):
+            self._statement = weakref.ref(tracer, self._on_frame_end)
+        else:
+            self._calling_back.update(
+                id(call.f_code) for call in self._library_frames(frame.f_back)
+            )
+        return tracer
 
     def _frame_tracer(self, theirs: Tracer | None) -> Tracer:
         # Returning None keeps a frame's tracer, and spares this one a reference to itself.
         def trace(frame: FrameType, event: str, argument: Any) -> None:
             __tracebackhide__ = True
             nonlocal theirs
+            self._calls = 0
             if theirs:
                 theirs = self._pass_on(theirs, frame, event, argument) or theirs
             try:

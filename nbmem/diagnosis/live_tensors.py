@@ -16,6 +16,8 @@ _TELLING = 0.1
 _MOST_PATTERNS = 3
 # The backward pass and the allocator's gaps need room that the failure does not show.
 _BATCH_MARGIN = 0.6
+# Larger chunks are no faster, and layers that were not reached may be wider.
+_LARGEST_CHUNK = 8192
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def find_patterns(facts: TensorFacts) -> list[Finding]:
     """Those with evidence, by the bytes that their remedies return."""
     if never_fits := _model_too_large(facts):
         return [never_fits]
-    found = [_kept(kept) for kept in facts.kept if facts.is_telling(kept.size)]
+    found = [_kept(kept, facts) for kept in facts.kept if facts.is_telling(kept.size)]
     found += [
         idle_finding(i, facts.failure.shortfall) for i in facts.idle if facts.is_telling(i.size)
     ]
@@ -58,7 +60,7 @@ def find_patterns(facts: TensorFacts) -> list[Finding]:
     return found[:_MOST_PATTERNS]
 
 
-def _kept(kept: Kept) -> Finding:
+def _kept(kept: Kept, facts: TensorFacts) -> Finding:
     name, size = as_label(kept.name), format_size(kept.size)
     if kept.members in ("tensors", "models"):
         code = kept.filled_by and rewrites.with_call_on_stored_value(kept.filled_by, ".cpu()")
@@ -77,7 +79,13 @@ def _kept(kept: Kept) -> Finding:
         "the activations that were saved for a backward pass."
     )
     title = f"{name} keeps autograd graphs that hold {size}"
-    return Finding("graphs-kept", title, (evidence,), (remedy, *_emptied(kept)), "error")
+    remedies = [remedy, *_emptied(kept)]
+    if facts.work and facts.work.is_inference:
+        code = rewrites.without_gradients(facts.statement.text)
+        remedies.append(
+            Remedy("Or, as this code never calls `backward`, build no graph.", code, kept.size)
+        )
+    return Finding("graphs-kept", title, (evidence,), tuple(remedies), "error")
 
 
 def _emptied(kept: Kept) -> list[Remedy]:
@@ -185,6 +193,7 @@ def _whole_data_set(facts: TensorFacts, work: Work) -> Finding | None:
     evidence = [
         f"Its first dimension, {batch.rows:,}, is the batch, whatever batch size is set elsewhere."
     ]
+    rows = min(rows, _LARGEST_CHUNK)
     text, code = f"Pass it in batches; about {rows:,} rows would fit (an estimate).", None
     if work.is_inference:
         code = rewrites.in_chunks(facts.statement.text, batch, rows)

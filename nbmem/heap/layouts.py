@@ -34,6 +34,7 @@ CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, collections.de
 _ATOMS = (str, bytes, int, float, complex)
 _IGNORED = (types.NoneType, bool, types.CodeType, weakref.ProxyType, weakref.CallableProxyType)
 _HAS_MANAGED_DICT = 1 << 4 if sys.version_info >= (3, 11) else 0
+_ATTRIBUTE_HEADERS = 32 if sys.version_info >= (3, 13) else 24
 _HAS_GC = 1 << 14
 
 
@@ -79,7 +80,7 @@ def _layout_of(example: object) -> Layout:
         how = Kind.SINGULAR if reader.identity == "wrapper" else Kind.COMPOSITE
         contents = functools.partial(_library_contents, reader)
         return Layout(how, object.__sizeof__, overhead, contents, reader.family, reader)
-    sizeof = _built_in_sizeof(kind)
+    sizeof = _built_in_sizeof(example)
     if any(kind is atom for atom in _ATOMS):
         return Layout(Kind.ATOM, sizeof)
     for base in CONTAINERS:
@@ -92,9 +93,10 @@ def _layout_of(example: object) -> Layout:
     return Layout(how, sizeof, overhead)
 
 
-def _built_in_sizeof(kind: type) -> Callable[[Any], int]:
-    methods = (class_dict(base).get("__sizeof__") for base in mro(kind))
-    return next(method for method in methods if type(method) is types.MethodDescriptorType)
+def _built_in_sizeof(example: object) -> Callable[[Any], int]:
+    methods = (class_dict(base).get("__sizeof__") for base in mro(type(example)))
+    native = (method for method in methods if type(method) is types.MethodDescriptorType)
+    return next(method for method in native if type(libraries.attempt(method, example)) is int)
 
 
 def _overhead(example: object) -> int:
@@ -102,7 +104,7 @@ def _overhead(example: object) -> int:
     overhead = 16 if flags & _HAS_GC else 0
     if flags & _HAS_MANAGED_DICT and not issubclass(type(example), CONTAINERS):
         # Attribute values lie in an array that no `__sizeof__` counts.
-        overhead += 16 + 8 * (len(gc.get_referents(example)) + 1)
+        overhead += _ATTRIBUTE_HEADERS + 8 * len(gc.get_referents(example))
     return overhead
 
 

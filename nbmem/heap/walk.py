@@ -37,7 +37,7 @@ _SMALL_ATOM = 4 * KIB
 _MOST_NODES = 100_000
 _MOST_PENDING = 50_000
 _THINNING = 8
-_MOST_CROWDS = 2_000
+_CROWDS_A_SECOND = 1_000
 _MOST_TRAILS = 4
 _WORTH_SAMPLING = 1_000
 
@@ -269,7 +269,7 @@ class Walk:
             # Its members may hold crowds of their own, which need time too.
             deadline = self._part_way_to(deadline, 0.6)
             members = in_random_order(crowd, deadline - self.clock())
-            most_tasks = len(self._unfinished) + _MOST_CROWDS
+            most_tasks = len(self._unfinished) + (deadline - self.clock()) * _CROWDS_A_SECOND
             most_nodes = (len(self.nodes) * 3 + _MOST_NODES) // 4
             while batch := list(itertools.islice(members, min(64, max(8, taken)))):
                 taken += len(batch)

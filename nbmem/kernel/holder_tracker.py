@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nbmem.model.findings import Finding
     from nbmem.model.holders import Growth
 
-_MAY_DELETE = re.compile(r"(?m)\bx?del\b|^[ \t]*[\w.\[\]'\" =]+=[ \t]*None\b")
+_MAY_DELETE = re.compile(r"(?m)\bx?del\b|= ?None *(?:$|[;#])")
 _REMEMBERED_DELETIONS = 20
 
 

@@ -90,7 +90,11 @@ def _error_roots(kept: KeptError, is_itemised: bool) -> Iterator[Root]:
 
 def _running_roots() -> Iterator[Root]:
     """The locals of functions under way: `top` may be called from one, and threads run on."""
+    # A tracer copies a frame's locals out and back in, and must not be raced.
+    is_traced = threading.gettrace() or threading.getprofile()
     for thread, innermost in sys._current_frames().items():
+        if is_traced and thread != threading.get_ident():
+            continue
         stack: list[FrameType] = []
         frame: FrameType | None = innermost
         while frame is not None:

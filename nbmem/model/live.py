@@ -22,6 +22,8 @@ class Statement:
     operands: tuple[Operand, ...] = ()
     callees: tuple[str, ...] = ()
     """The libraries' functions that it had entered, outermost first."""
+    has_comprehension: bool = False
+    """What one had collected is gone by the time the error arrives."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,7 @@ class Work:
     trainable: int
     is_half: bool
     is_inference: bool
+    builds_graph: bool
     progress: float
     """The share of its layers that the forward pass had reached."""
     optimizer: Optimizer | None = None

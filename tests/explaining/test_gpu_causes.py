@@ -125,6 +125,7 @@ def test_a_broadcast_that_no_card_could_hold(gpu_nb):
     gpu_nb.apply(explanation["findings"][0]["remedies"][0])
 
 
+@pytest.mark.exhaustive
 def test_the_second_of_two_cards(start_failing):
     nb = start_failing("--devices", "2")
     nb.run("import torch; hog = torch.empty(12 << 30, dtype=torch.uint8, device='cuda:1')")
@@ -196,6 +197,29 @@ def test_an_error_that_the_user_caught_can_be_explained(gpu_nb):
     )
 
     assert "`old` holds 12.0 GiB" in cell.printed
+
+
+def test_a_rerun_that_the_last_error_spoils_keeps_the_first_advice(gpu_nb):
+    gpu_nb.run("model = mlp(4096, 20); batch_size = 65_536")
+    cell = "model(torch.ones(batch_size, 4096, device='cuda')).sum().backward()"
+    gpu_nb.fail(cell)
+
+    codes = [finding["code"] for finding in gpu_nb.fail(cell)["findings"]]
+
+    assert codes == ["earlier-error", "batch-too-large", "live-tensors"]
+    assert "again" in gpu_nb.cell.text.splitlines()[0]
+
+
+def test_free_goes_on_after_a_device_side_assert(gpu_nb):
+    gpu_nb.run("work = block(GIB); spare = block(GIB); del spare")
+    inject = [SIMGPU, "--state", gpu_nb.folder / "card", "--inject"]
+    subprocess.run([*inject, "device-assert"], check=True)
+
+    cell = gpu_nb.run("%nbmem free work", check=False)
+
+    subprocess.run([*inject, "none"], check=True)
+    assert cell.ok, cell.traceback
+    assert "`work` is gone; failed: CUDA error" in cell.text
 
 
 def test_the_same_error_again_is_brief_but_keeps_its_remedy(gpu_nb):

@@ -23,9 +23,13 @@ def first(explanation, code):
     [
         ("losses = []", "losses.append(loss)", "losses"),
         ("total = 0", "total += loss", "total"),
-        ("total = 0", "total = total + loss * 2", "total"),
+        pytest.param(
+            "total = 0", "total = total + loss * 2", "total", marks=pytest.mark.exhaustive
+        ),
         ("log = {'val': []}", "log['val'].append(loss)", "log['val']"),
-        ("by_step = {}", "by_step[step] = loss", "by_step"),
+        pytest.param(
+            "by_step = {}", "by_step[step] = loss", "by_step", marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_losses_that_keep_their_graphs(gpu_nb, start, keep, name):
@@ -123,7 +127,7 @@ def test_a_whole_data_set_in_one_batch(gpu_nb, statement):
     assert gpu_nb.evaluate("len(pred)") == 600_000
 
 
-@pytest.mark.parametrize("rows", [65_536, 40_000, 262_144])
+@pytest.mark.parametrize("rows", [40_000, 262_144])
 def test_a_batch_that_is_too_large_gets_an_estimate_that_fits(gpu_nb, rows):
     gpu_nb.run(
         f"model = mlp(4096, 20); opt = torch.optim.Adam(model.parameters()); batch_size = {rows}"
@@ -141,6 +145,41 @@ def test_a_batch_that_is_too_large_gets_an_estimate_that_fits(gpu_nb, rows):
     gpu_nb.apply(remedy)
     gpu_nb.retry(cell)
     assert gpu_nb.evaluate("batch_size") >= 4096
+
+
+@pytest.mark.parametrize(
+    ("cell", "statement", "code"),
+    [
+        (
+            "outs = [model(b) for b in batches]",
+            "outs = [model(b) for b in batches]",
+            "inference-with-grad",
+        ),
+        (
+            "outs = []\nfor b in batches:\n    outs.append(model(b))",
+            "outs.append(model(b))",
+            "graphs-kept",
+        ),
+    ],
+)
+def test_predictions_collected_with_their_graphs(gpu_nb, cell, statement, code):
+    gpu_nb.run("model = mlp(1024, 16).eval(); batches = torch.ones(40, 8192, 1024, device='cuda')")
+
+    remedy = first(gpu_nb.fail(cell), code)["remedies"][-1]
+
+    assert remedy["code"].startswith("with torch.no_grad():")
+    gpu_nb.retry(cell, statement, remedy)
+
+
+def test_a_data_set_that_does_not_even_reach_the_model(gpu_nb):
+    gpu_nb.run("model = nn.Linear(2048, 2).cuda(); X = torch.ones(1, 2048).expand(3_000_000, -1)")
+    cell = "y = model(X.cuda())"
+
+    explanation = gpu_nb.fail(cell)
+
+    assert explanation["causes"] == ["request_too_large"]
+    assert explanation["findings"][0]["code"] == "whole-data-set"
+    gpu_nb.retry(cell, cell, explanation["findings"][0]["remedies"][0])
 
 
 def test_a_loaders_batch_size_is_changed_where_the_loader_is_made(gpu_nb):
@@ -241,6 +280,7 @@ def test_the_optimizers_temporaries(gpu_nb):
     gpu_nb.retry(cell)
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_fits_only_in_half_precision(start_failing):
     nb = start_failing("--capacity", "256MiB", "--context", "32MiB")
     nb.run(

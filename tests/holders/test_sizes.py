@@ -63,6 +63,8 @@ def settled_size():
 
 library, expression = sys.argv[1:]
 exec(f'import nbmem.kernel.freeing, {library or "sys"}')
+if library == 'pyarrow':
+    pyarrow.array(['the first conversion imports pandas'])
 before = settled_size()
 value = eval(expression)
 grown = settled_size() - before

@@ -141,6 +141,10 @@ class FailingCode:
             site.text_of(site.statement),
             tuple(dict.fromkeys(_operands(site))),
             tuple(inner.function for inner in deeper if not inner.is_users),
+            any(
+                isinstance(node, ast.comprehension)
+                for node in ast.walk(site.statement or ast.Pass())
+            ),
         )
 
     def names_in_use(self) -> set[str]:

@@ -20,7 +20,7 @@ from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.explanation import Explanation
 from nbmem.model.gpus import CardReading, GpuProcess, PoolReading, card_of, index_of
-from nbmem.model.live import Kept, Work
+from nbmem.model.live import Kept
 from nbmem.model.message import Message
 from nbmem.model.sizes import MIB
 
@@ -168,41 +168,33 @@ def _segments(pool: PoolReading) -> list[dict[str, Any]]:
 def _read_tensors(
     session: Session, error: BaseException, code: FailingCode, failure: GpuFailure, place: str
 ) -> tuple[Inventory, TensorFacts]:
-    site = code.user_sites[-1] if code.user_sites else None
-    work: Work | None = None
-    hoards = []
-    if "torch.nn" in sys.modules and site:
+    site, work, hoards = code.user_sites[-1] if code.user_sites else None, None, []
+    if site and "torch.nn" in sys.modules:
         from nbmem.kernel.live import models
         from nbmem.kernel.live.hoards import find_hoards
 
-        site = models.caller_of(code) or site
-        inputs = shell_caches.inputs(session.shell)
+        site, inputs = models.caller_of(code) or site, shell_caches.inputs(session.shell)
         work = libraries.attempt(lambda caller: models.read_work(code, caller, inputs), site)
         hoards = find_hoards(code, shell_caches.variables(session.shell), inputs)
     inventory = Inventory(session, error, place, [hoard.identity for hoard in hoards])
-    kept = [
-        h.measured(inventory.reaches[h.identity], place)
-        for h in hoards
-        if h.identity in inventory.reaches
-    ]
-    total = inventory.total
-    unseen = max(0, (failure.allocated or 0) - total.at(place))
+    kept = [hoard.measured(inventory.reach_of(hoard.identity), place) for hoard in hoards]
+    statement, total = code.statement_at(site), inventory.total
     in_use = code.names_in_use() | {_root_of(item) for item in kept}
+
+    unseen = max(0, (failure.allocated or 0) - total.at(place))
     idle = inventory.idle(in_use, unseen)
     unseen -= sum(part.size for part in idle if part.sort == "error")
-    own = inventory.held_by_error
-    graphs = total.at(place, "activations", "saved") - inventory.graphs_outside(in_use)
-    graphs -= max((item.size for item in kept if item.members in ("graphs", "sum")), default=0)
-    return inventory, TensorFacts(
-        failure,
-        code.statement_at(site),
-        work,
-        kept,
-        idle,
-        max(0, graphs) + own.at(place, "data") + unseen,
-        max(0, graphs),
-        total.at(place, "gradients", "optimizer state"),
+    hoarded = max((item.size for item in kept if item.members in ("graphs", "sum")), default=0)
+    graphs = max(
+        0, total.at(place, "activations", "saved") - inventory.graphs_outside(in_use) - hoarded
     )
+    step = graphs + inventory.held_by_error.at(place, "data")
+    if not statement.has_comprehension:
+        step += unseen
+    elif work and work.builds_graph:
+        graphs += unseen
+    state = total.at(place, "gradients", "optimizer state")
+    return inventory, TensorFacts(failure, statement, work, kept, idle, step, graphs, state)
 
 
 def _root_of(kept: Kept) -> str:

@@ -36,7 +36,7 @@ class Inventory:
         """`measured` are the ids of objects whose own reach is wanted."""
         walk = walk_after_error(session, error, _SECONDS, measured)
         graph = Graph(walk)
-        self.reaches = {
+        self._reaches = {
             key: graph.tally(graph.reach([node.number]))
             for key in measured
             if (node := walk.by_key.get(key))
@@ -55,6 +55,9 @@ class Inventory:
     @property
     def held_by_error(self) -> Tally:
         return self._ledger.held_only_by(self._in_error)
+
+    def reach_of(self, identity: int) -> Tally:
+        return self._reaches.get(identity, Tally())
 
     def graphs_outside(self, names_in_use: Collection[str]) -> int:
         """The activations that belong to no variable of the failing cell, nor to its frames."""

@@ -14,6 +14,7 @@ from nbmem.kernel.live.failing_code import FailingCode, Site, paths_read_in, sha
 from nbmem.model.live import Batch, Optimizer, Stage, Work
 
 _TRAINS = re.compile(r"\bbackward\(|\.step\(|autograd\.grad\(|\.fit\(|\.train\(\)")
+_NO_GRAPH = re.compile(r"no_grad|inference_mode|set_grad_enabled")
 _PREDICTS = re.compile(r"(?i)pred|test|eval|valid|\bval|_val|infer|embed")
 _IS_A_SET = re.compile(r"(?i)test|val|train|all|full|data")
 _BATCH_SETTING = re.compile(r"(?i)batch|^bsz?$|^b$")
@@ -43,7 +44,9 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
     call = _model_call(caller, layers[0] if layers else None)
     model = layers[0] if layers else call and caller.look_up(call.func)
     optimizer = _optimizer_of(model, [*running, *caller.names.values()])
-    if model is None or (not layers and stage == "forward" and caller.loops == []):
+    is_in_statement = call and caller.statement and call in ast.walk(caller.statement)
+    # Outside any model, only a loop around one or a failure in its arguments makes it the work.
+    if model is None or not (layers or stage != "forward" or caller.loops or is_in_statement):
         return None
     sizes = pytorch.parameter_sizes(model)
     return Work(
@@ -53,6 +56,7 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
         sizes.trainable,
         sizes.is_half,
         stage == "forward" and _is_inference(code, caller, model, optimizer),
+        sizes.trainable > 0 and not _is_without_graph(code),
         _progress(model, [*filter(is_model, running)]) if stage == "forward" else 1.0,
         optimizer and _describe(optimizer, caller.names, code),
         _batch(code, caller, model, call, inputs),
@@ -124,6 +128,16 @@ def _is_inference(code: FailingCode, caller: Site, model: object, optimizer: obj
     if any(_TRAINS.search(_scope_text(site)) for site in code.user_sites):
         return False
     return optimizer is None or bool(_PREDICTS.search(f"{caller.function} {nearest}"))
+
+
+def _is_without_graph(code: FailingCode) -> bool:
+    """The mode itself was restored as the error unwound."""
+    if any(site.function == "decorate_context" for site in code.sites):
+        return True
+    blocks = (
+        node for site in code.user_sites for node in site.nesting if isinstance(node, ast.With)
+    )
+    return any(_NO_GRAPH.search(ast.unparse(item)) for block in blocks for item in block.items)
 
 
 def _scope_text(site: Site) -> str:

@@ -47,4 +47,4 @@ def _size(size: int | None) -> str:
 
 
 def _remark(step: FreeStep) -> str:
-    return f"failed: {step.error}" if step.error else step.cost or ""
+    return "; ".join(filter(None, [step.cost, step.error and f"failed: {step.error}"]))

@@ -4,7 +4,6 @@ python benchmarks/logs.py [MEGABYTES]
 """
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -22,6 +21,15 @@ WORDS = "out of memory allocate failed error killed total free tried to the byte
 CASES = Path(__file__).parents[1] / "tests/messages/cases.jsonl"
 MESSAGES = [json.loads(line)["text"] for line in CASES.read_bytes().splitlines()]
 STEP = "2026-05-14 09:08:07 INFO step 280 loss=1.7912 memory: 15120\n"
+
+# The command reports its own peak, since `ru_maxrss` would start from this process's.
+MEASURED = """
+import re, sys, time
+from nbmem.cli.main import main
+main()
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(time.process_time(), peak, file=sys.stderr)
+"""
 
 # Each gives a block of text that is repeated to the full size.
 LOGS = {
@@ -54,12 +62,11 @@ def main(megabytes):
                 log.write(block)
             log.flush()
             started = time.monotonic()
-            command = [Path(sys.executable).with_name("nbmem"), "explain", log.name, "--json"]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
-                kind = json.load(child.stdout)["kind"]
-                usage = os.wait4(child.pid, 0)[2]
-        seconds = f"{time.monotonic() - started:8.1f} {usage.ru_utime + usage.ru_stime:8.1f}"
-        print(f"{name:28} {seconds} {usage.ru_maxrss / 1024:9.0f}  {kind}", flush=True)
+            command = [sys.executable, "-c", MEASURED, "explain", log.name, "--json"]
+            child = subprocess.run(command, capture_output=True, text=True, check=True)
+        wall, (cpu, peak) = time.monotonic() - started, map(float, child.stderr.split())
+        kind = json.loads(child.stdout)["kind"]
+        print(f"{name:28} {wall:8.1f} {cpu:8.1f} {peak / 1024:9.0f}  {kind}", flush=True)
 
 
 if __name__ == "__main__":

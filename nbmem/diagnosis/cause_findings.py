@@ -61,7 +61,9 @@ def _live_tensors(failure: GpuFailure) -> Finding:
     if failure.capacity and failure.pooled > failure.capacity:
         evidence.append("That is more than the card has: the driver had spilled into system RAM.")
     is_most = (failure.allocated or 0) > failure.whole / 2
-    title = "Live tensors fill the GPU" if is_most else "Live tensors take part of the GPU"
+    is_full = is_most and failure.cached < failure.whole / 10
+    verb = "fill" if is_full else "take most of" if is_most else "take part of"
+    title = f"Live tensors {verb} the GPU"
     return Finding("live-tensors", title, tuple(evidence), (), "error")
 
 
@@ -78,7 +80,7 @@ def _fragmentation(failure: GpuFailure) -> Finding:
             "Let segments grow in place: restart, and run this before importing torch.",
             f'import os\nos.environ["{variable}"] = "expandable_segments:True"',
             failure.cached,
-            "needs PyTorch 2.1 or later, on Linux",
+            "on Windows or before PyTorch 2.1, set max_split_size_mb:128 instead",
         )
         remedies.insert(0, setting)
     title = "Enough is reserved, but in pieces too small"

@@ -163,11 +163,8 @@ def gpu_unused(machine: Machine) -> Finding | None:
     if not large or not machine.cards:
         return None
     names = ", ".join(f"`{item.name}` ({format_size(item.size)})" for item in large[:4])
-    remedies = [
-        Remedy("Move it, and each batch with it.", f'{item.name} = {item.name}.to("cuda")')
-        for item in large[:1]
-        if item.can_move
-    ]
+    name = large[0].name
+    remedy = Remedy("Move it, and each batch with it.", f'{name} = {name}.to("cuda")')
     evidence = (f"In RAM: {names}. Work on them runs on the CPU, and the GPU stays idle.",)
     title = "There is a GPU, but the models and tensors are on the CPU"
-    return Finding("gpu-unused", title, evidence, tuple(remedies))
+    return Finding("gpu-unused", title, evidence, (remedy,))

@@ -168,7 +168,11 @@ def small_shm(machine: Machine) -> Finding | None:
 def swapping(machine: Machine) -> Finding | None:
     """Swap that is merely in use is idle pages put aside; reading it back is what hurts."""
     paging = machine.paging
-    if not paging or (paging.swapped_in < _THRASHING and (paging.stalled or 0) < 10):
+    if not paging:
+        return None
+    # A slow disk gives little back, but pages go both ways and everyone waits.
+    is_pressed = (paging.stalled or 0) >= 10 or paging.swapped_out >= _THRASHING // 8
+    if paging.swapped_in < (_THRASHING // 8 if is_pressed else _THRASHING):
         return None
     evidence = [
         f"Each second {format_size(paging.swapped_in)} is read back from swap, and "

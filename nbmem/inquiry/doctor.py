@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from nbmem import __version__, messages
+from nbmem import messages
 from nbmem.diagnosis.account import ram_account
 from nbmem.diagnosis.machine import examine
 from nbmem.inquiry.probing import probe_gpus
@@ -76,17 +76,9 @@ class Doctor:
         if probe and not machine.probes:
             self._gaps.append(Gap("The probe found no GPU that CUDA can use."))
         largest = sorted(census.processes.values(), key=lambda p: p.anonymous or 0, reverse=True)
-        system = f"{platform.system()} {platform.machine()}"
         return Checkup(
             examine(machine),
-            ", ".join(
-                [
-                    f"nbmem {__version__}",
-                    f"Python {platform.python_version()}",
-                    system,
-                    *environment,
-                ]
-            ),
+            ", ".join([_software(), *environment]),
             memory,
             tuple(ram_account(machine, memory, self._known_processes(census))),
             ram,
@@ -163,7 +155,11 @@ class Doctor:
         for variable in _SETTINGS:
             if value := self.environ.get(variable):
                 in_force = kernel.setting_in_force if kernel and not settings else None
-                is_too_late = in_force not in (None, value)
+                # One that the process began with was read, though PyTorch's setter may replace it.
+                at_start = (read_text(self.root / "proc/self/environ") or "").split("\0")
+                is_too_late = (
+                    in_force not in (None, value) and f"{variable}={value}" not in at_start
+                )
                 version = kernel.torch_version if kernel else None
                 settings.append(AllocatorSetting(variable, value, is_too_late, version))
         return tuple(settings)
@@ -182,6 +178,10 @@ class Doctor:
             Slice("its workers", self.kernel.status.ram.workers or 0, "workers"),
             Slice("other kernels", size(kernels - {pid} - census.descendants(pid)), "others"),
         ]
+
+
+def _software() -> str:
+    return f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
 
 
 def _read_cards() -> tuple[CardReading, ...]:

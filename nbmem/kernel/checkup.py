@@ -12,9 +12,6 @@ from nbmem.kernel.session import Session
 from nbmem.model.checkup import Checkup
 from nbmem.model.machine import OnCpu
 
-_MODEL = re.compile(r"\bparameters\b")
-_TENSOR = re.compile(r"\b(?:Tensor|Parameter)\b")
-
 
 def doctor(session: Session, *, probe: bool) -> Checkup:
     if probe:
@@ -36,13 +33,12 @@ def doctor(session: Session, *, probe: bool) -> Checkup:
 def _on_cpu(session: Session) -> tuple[OnCpu, ...]:
     """Data in RAM that feeds a model on the GPU is as it should be."""
     variables = [holder for holder in holders.top(session) if holder.kind == "variable"]
-    models = [holder for holder in variables if _MODEL.search(holder.description)]
-    tensors = [holder for holder in variables if _TENSOR.search(holder.description)]
+    models = [holder for holder in variables if holder.family == "model"]
+    tensors = [holder for holder in variables if holder.family == "tensor"]
     if any(model.gpu for model in models) or any(h.gpu >= LARGE_ON_CPU for h in variables):
         return ()
     return tuple(
-        OnCpu(holder.name, holder.ram + holder.not_resident, can_move=holder.items is None)
-        for holder in (*models, *tensors)
+        OnCpu(holder.name, holder.ram + holder.not_resident) for holder in (*models, *tensors)
     )
 
 

@@ -89,7 +89,7 @@ def _with_related_facts(main: Message, events: Sequence[Event]) -> dict[str, int
 def _combine(machines: Sequence[Machine]) -> Machine:
     boards = [machine.unified for machine in machines if machine.unified]
     unified = Unified(**_known_parts(boards)) if boards else None
-    return Machine(**_known_parts(machines) | {"unified": unified})
+    return replace(Machine(**_known_parts(machines)), unified=unified)
 
 
 def _known_parts(readings: Sequence[Machine | Unified]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def _snapshot(machine: Machine, **figures: int | None) -> Message:
 
 
 def _meminfo(text: Text) -> Message | None:
-    lines = _MEMINFO_LINE.findall(text.words, max(0, text.words.rfind("MemTotal")))
+    lines = _MEMINFO_LINE.findall(text.words)
     info = {name: int(number) * (KIB if unit else 1) for name, number, unit in lines}
     if not info.get("MemTotal"):
         return None

@@ -15,7 +15,8 @@ _KILLED = Wording(
     "Killed process {pid:n}<, UID {uid:n},|> {name:text} total-vm:{total_vm}"
     "<, anon-rss:{anon_rss}|><, file-rss:{file_rss}|><, shmem-rss:{shmem_rss}|>"
 )
-# For reports that are cut short, best first.
+_CUT_SHORT = Wording("out of memory: Killed process {pid:n}< ({name:word}|>")
+# Lines that name the victim, for a paste without the one above. Best first.
 _CHOSEN = (
     Wording(
         "out of memory<|(oom_kill_allocating_task)>: Kill<ed|> process {pid:n}< ({name:word}|>"
@@ -36,6 +37,8 @@ _PAGE_SIZES = (4096, 16384, 65536)
 
 def _read(text: Text) -> Message | None:
     reports = list(_KILLED.find(text))
+    whole = {found.figures.get("pid") for found in reports}
+    reports += [found for found in _CUT_SHORT.find(text) if found.figures.get("pid") not in whole]
     for wording in _CHOSEN:
         reports = reports or list(wording.find(text))
     # A log may reach us twice, through the journal and syslog.

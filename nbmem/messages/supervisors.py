@@ -48,11 +48,17 @@ def _container(message: Message, scene: Scene) -> Message | None:
 
 
 def _status_137(message: Message, scene: Scene) -> Message | None:
+    if "more_digits" in scene.words:
+        return None
     if scene.mentions("commandterminated", "restartcount", "kubectl", "laststate"):
         message = _container(replace(message, origin="kubernetes"), scene) or message
     elif scene.mentions("docker", "container"):
         message = replace(message, origin="docker")
     return _for_want_of_memory(message, scene)
+
+
+def _from_srun(message: Message, scene: Scene) -> Message | None:
+    return message if b"srun" in scene.lead(100).letters else None
 
 
 def _one_worker(message: Message, scene: Scene) -> Message:
@@ -85,6 +91,13 @@ _POOLS = (
         weight=Weight.LANGUAGE,
     ),
     Sign("none", "joblib", "was unexpectedly terminated", topic="silent-death"),
+    Sign(
+        "oom_kill",
+        "dask",
+        "Worker process {pid:n} was killed by signal 9",
+        topic="sigkill",
+        weight=Weight.LANGUAGE,
+    ),
     Sign("none", "dask", "KilledWorker!", topic="silent-death"),
     Sign("none", "python", "process pool was terminated abruptly", topic="silent-death"),
     Sign(
@@ -140,7 +153,8 @@ _SCHEDULERS = (
     Sign(
         "oom_kill",
         "slurm",
-        "error: {node:word}: <task|tasks> {tasks:text}: Out Of Memory",
+        "<task|tasks> {first:n}<-{last:n}|>: Out Of Memory",
+        refine=_from_srun,
         topic="job-limit",
     ),
     Sign(
@@ -212,7 +226,7 @@ _SHELLS = (
     Sign(
         "oom_kill",
         "linux",
-        "exit<ed with|ed|> <code|status|> 137!",
+        "exit<ed with|ed|> <code|status|> 137<{more_digits:n}|>",
         topic="sigkill",
         weight=Weight.HINT,
         refine=_status_137,

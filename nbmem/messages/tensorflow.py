@@ -26,7 +26,7 @@ def _tensor(message: Message, scene: Scene) -> Message:
 
 
 def _bfc_allocator(message: Message, scene: Scene) -> Message | None:
-    if b"freedbycount" in scene.after.letters[:60]:
+    if any(words in scene.after.letters[:70] for words in (b"freedbycount", b"callerindicates")):
         return None  # it goes on with a slower algorithm
     facts = dict(message.facts)
     if "exact" in message.extras:
@@ -114,5 +114,5 @@ READERS = (
         topic="pinned",
     ),
     Sign("none", "tensorflow", "exceeds 10% of <free |>system memory", topic="only-a-warning"),
-    Sign("none", "tensorflow", "with freed_by_count", topic="only-a-warning"),
+    Sign("none", "tensorflow", "indicates that this is not a failure", topic="only-a-warning"),
 )

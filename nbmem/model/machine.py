@@ -176,8 +176,6 @@ class OnCpu:
 
     name: str
     size: int
-    can_move: bool
-    """It has PyTorch's `.to()`."""
 
 
 @dataclass(frozen=True, slots=True)

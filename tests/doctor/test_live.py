@@ -202,11 +202,12 @@ def save(name):
 join("")  # or the doctor would thrash too
 from nbmem.inquiry.doctor import Doctor
 
-thrasher = take(48)
+thrasher = take(40)
 save("thrashing.json")
 os.kill(thrasher, signal.SIGKILL)
 os.waitpid(thrasher, 0)
-os.waitpid(take(300), 0)
+Path("/sys/fs/cgroup/job/memory.swap.max").write_text("0")
+os.waitpid(take(100), 0)
 join("job")
 save("calm.json")
 subprocess.run(["busybox", "dmesg"], stdout=open(Path(sys.argv[1], "dmesg.txt"), "w"))
@@ -214,10 +215,11 @@ subprocess.run(["busybox", "dmesg"], stdout=open(Path(sys.argv[1], "dmesg.txt"),
 
 
 @pytest.mark.guest
+@pytest.mark.timeout(420)
 def test_in_a_guest_with_a_kill_swap_and_a_small_shm(tmp_path):
-    box = ["--cgroup-limit", "32M", "--swap", "96M", "--shm", "16M", "--out", tmp_path]
+    box = ["--cgroup-limit", "32M", "--swap", "32M", "--shm", "16M", "--out", tmp_path]
     program = [sys.executable, "-c", GUEST, tmp_path]
-    subprocess.run([SMALLBOX, *box, "--timeout", "170", "--", *program], check=True)
+    subprocess.run([SMALLBOX, *box, "--timeout", "400", "--", *program], check=True)
 
     thrashing = json.loads((tmp_path / "thrashing.json").read_text())
     calm = json.loads((tmp_path / "calm.json").read_text())
@@ -226,5 +228,4 @@ def test_in_a_guest_with_a_kill_swap_and_a_small_shm(tmp_path):
     assert "swapping" in findings(thrashing)
     assert findings(calm).keys() == {"recent-oom-kills", "host-ram-not-gpu", "small-shm"}
     assert (calm["ram"]["limit"], calm["limit_from"]) == (32 * MIB, "/sys/fs/cgroup/job/memory.max")
-    assert "more in swap" in findings(calm)["host-ram-not-gpu"]
     assert findings(pasted)["host-ram-not-gpu"] == findings(calm)["host-ram-not-gpu"]

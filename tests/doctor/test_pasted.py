@@ -16,7 +16,7 @@ JETSON_KILL = """
 [ 912.13] Killed process 5120 (python3) total-vm:12000000kB, anon-rss:0kB, file-rss:280000kB
 """
 TEGRASTATS = "RAM {}/3964MB (lfb 80x4MB) SWAP 900/32768MB (cached 9MB) CPU [9%@102] GR3D_FREQ {}%\n"
-CAFFE = "F0102 10:00:00.1 77 syncedmem.cpp:56] Check failed: error == cudaSuccess (2 vs. 0) out of memory\n"
+CAFFE = "syncedmem.cpp:56] Check failed: error == cudaSuccess (2 vs. 0) out of memory\n"
 SLABINFO = """
 nfs_inode_cache 900000 900000 1032 3 1 : tunables 24 12 8 : slabdata 300000 300000 0
 kmalloc-8192 40000 40000 8192 1 2 : tunables 8 4 0 : slabdata 40000 40000 0

@@ -58,7 +58,7 @@ def test_a_jetsons_gpu_is_part_of_the_one_pool(examine):
 
 
 def test_as_root_a_jetson_shows_each_processs_share(tmp_path):
-    clients = "CLIENT  PROCESS  PID  SIZE\nuser  python3  77  1048576K\nuser  Xorg  9  512K\ntotal  1049088K\n"
+    clients = "CLIENT PROCESS PID SIZE\nuser python3 77 1048576K\nuser Xorg 9 512K\ntotal 1049088K"
     root = plant(tmp_path, PLATFORMS["Jetson"][0] | {tegra.CLIENTS_FILE: clients})
 
     (card,) = tegra.with_unified_memory((), 77, root=root)

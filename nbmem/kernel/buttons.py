@@ -18,6 +18,7 @@ from nbmem.render.blocks import Card, Prose
 
 _MAX_ROWS = 30
 _MAX_BUTTONS = 3
+_RETRY_SECONDS = 0.1
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 _rows: deque[Any] = deque()
@@ -49,11 +50,14 @@ def close_widget(widget: Any) -> None:
 
 
 def on_main_thread(session: Session, action: Callable[[], object]) -> None:
-    """A front end may deliver clicks to a subshell's thread, while the user's code runs."""
-    if threading.current_thread() is threading.main_thread():
-        action()
+    """Between cells: a click may arrive on a subshell's thread, or while a cell awaits."""
+    loop = session.shell.kernel.io_loop  # type: ignore[union-attr]
+    if threading.current_thread() is not threading.main_thread():
+        loop.add_callback(on_main_thread, session, action)
+    elif session.tracker and session.tracker.open_cell:
+        loop.call_later(_RETRY_SECONDS, on_main_thread, session, action)
     else:
-        session.shell.kernel.io_loop.add_callback(action)  # type: ignore[union-attr]
+        action()
 
 
 def _button(session: Session, action: str, result: Any) -> Any:

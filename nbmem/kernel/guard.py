@@ -116,7 +116,8 @@ class Guard:
 
     def take_alarm(self) -> Alarm | None:
         """The gravest alarm of the cell that has just ended."""
-        self._hear(is_handled=False)
+        if self._alarm:
+            self._hear(is_handled=False)  # workers are ended without a further signal
         alarm, self._alarm = self._alarm, None
         return self._hook.take_refusal(self._start_size) or alarm
 

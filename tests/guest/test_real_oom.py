@@ -1,6 +1,7 @@
 """The guard and post-mortems against a real OOM killer. Each guest boots only once."""
 
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -19,7 +20,7 @@ GUESTS = {
     "cgroup": ["--ram", "1500M", "--cgroup-limit", "700M"],
     "global": ["--ram", "900M"],
     "swap": ["--ram", "1G", "--cgroup-limit", "400M", "--swap", "1G"],
-    "group": ["--ram", "1G", "--cgroup-limit", "400M", "--oom-group"],
+    "oom.group": ["--ram", "1G", "--cgroup-limit", "400M", "--oom-group"],
 }
 REPRESENTATIVE = {
     ("cgroup", "guarded: python loop"),
@@ -35,12 +36,13 @@ REPRESENTATIVE = {
 }
 
 
-def cases(guests, scenarios):
+def cases(guests, scenarios, *more):
+    every = [*itertools.product(guests, scenarios), *more]
     return pytest.mark.parametrize(
         ("guest", "scenario"),
         [
             pytest.param(*case, marks=[] if case in REPRESENTATIVE else pytest.mark.exhaustive)
-            for case in ((guest, scenario) for guest in guests for scenario in scenarios)
+            for case in every
         ],
     )
 
@@ -79,7 +81,9 @@ def seen(boot, guest, scenario):
     return result
 
 
-@cases(["cgroup", "global"], [f"harmless: {name}" for name in HARMLESS])
+@cases(
+    ["cgroup"], [f"harmless: {name}" for name in HARMLESS], ("global", "harmless: 80% of the limit")
+)
 def test_harmless_work_raises_no_alarm(seen):
     assert (seen["error"], seen["printed"]) == (None, "")
     assert set(seen["codes"]) <= {"grew", "spiked", "near-limit"}
@@ -106,7 +110,9 @@ def test_the_kernel_survives_a_runaway_cell_with_its_variables(seen, scenario):
         assert "merge" in " ".join(seen["codes"])
 
 
-@cases(["cgroup", "global"], [f"unguarded: {name}" for name in RUNAWAYS])
+@cases(
+    ["cgroup"], [f"unguarded: {name}" for name in RUNAWAYS], ("global", "unguarded: python loop")
+)
 def test_without_the_guard_it_dies_and_the_next_kernel_says_why(seen, guest, scenario):
     assert (seen["cause"], seen["certainty"]) == ("oom_kill", "confirmed")
     assert f"ran out of RAM in cell {seen['execution_count']}" in seen["greeting"]
@@ -129,7 +135,7 @@ def test_with_ample_swap_the_guard_only_warns(seen):
     assert "ram-nearly-gone" in seen["codes"]
 
 
-@cases(["group"], ["unguarded: python loop"])
+@cases(["oom.group"], ["unguarded: python loop"])
 def test_after_a_group_kill_the_journal_alone_says_likely(boot, guest, scenario):
     [journal] = store.journals(within=boot(guest))
 

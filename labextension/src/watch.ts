@@ -57,8 +57,8 @@ export class Watch {
       return this.kernel ? 'not-python' : 'no-kernel';
     }
     const state = this.failure ?? this.record?.state ?? 'connecting';
-    const { answer, answeredAt = 0 } = this.errands.current ?? {};
-    if (state !== 'not-loaded' || !answer) {
+    const { action, answer, answeredAt = 0 } = this.errands.current ?? {};
+    if (state !== 'not-loaded' || action !== 'enable' || !answer) {
       return state;
     }
     if (answer.error) {
@@ -83,6 +83,9 @@ export class Watch {
         this.failure = typeof news === 'string' ? news : null;
         this.record = typeof news === 'string' ? this.record : withNews(this.record, news);
       }
+    }
+    if (this.condition === 'tracking' && this.errands.current?.action === 'enable') {
+      this.errands.clear();
     }
   }
 

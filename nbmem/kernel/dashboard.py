@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets
-from IPython.display import display
 
 from nbmem import render
 from nbmem.journal.latest import latest_status
@@ -18,7 +17,6 @@ from nbmem.render.blocks import Card, Prose
 
 _LIVE_SECONDS = 0.5
 _MAX_HOLDERS = 6
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 _REFRESHING = Boundary("refreshing the dashboard")
 
@@ -34,9 +32,8 @@ def show(session: Session) -> None:
     if _shown:
         _shown.close()
     _shown = Dashboard(session, session.shell)
-    view = {"version_major": 2, "version_minor": 0, "model_id": _shown.box.model_id}
     # The text is what remains in a saved notebook.
-    display({_WIDGET: view, "text/plain": render.to_text(session.status())}, raw=True)
+    buttons.display_widget(_shown.box, render.to_text(session.status()))
 
 
 class Dashboard:
@@ -62,7 +59,7 @@ class Dashboard:
 
     def close(self) -> None:
         self._stop()
-        _close(self.box)
+        buttons.close_widget(self.box)
 
     def _stop(self) -> None:
         if not self._stopped.is_set():
@@ -181,10 +178,3 @@ def _row(children: list[Any]) -> Any:
 
 def _set_shown(widget: Any, is_shown: bool) -> None:
     widget.layout.display = None if is_shown else "none"
-
-
-def _close(widget: Any) -> None:
-    for child in getattr(widget, "children", ()):
-        _close(child)
-    for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
-        part.close()

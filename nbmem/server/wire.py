@@ -3,6 +3,7 @@
 The words, and the choice of what matters, are made here: the sidebar only draws.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from nbmem import render
@@ -51,6 +52,8 @@ def changes(digest: Digest, since: int) -> Json:
 
 
 def death(report: PostMortem) -> Json:
+    # A narrow column has room only for each holder's name and size.
+    report = replace(report, holders=tuple(replace(h, description="") for h in report.holders))
     return {**_notice(report, report.time), "cell_id": report.cell_id}
 
 

@@ -27,10 +27,10 @@ export function Cells({
   record: KernelRecord;
 }): React.ReactElement {
   const [order, setOrder] = React.useState<Order>('latest');
-  const [choice, setChoice] = React.useState<Memory>('ram');
+  const [choice, setChoice] = React.useState<Memory>();
   const [count, setCount] = React.useState(ROWS);
   const hasGpu = record.runs.some(run => run.gpu);
-  const memory = hasGpu ? choice : 'ram';
+  const memory = hasGpu ? (choice ?? busiest(record.runs)) : 'ram';
   const runs = React.useMemo(
     () => sorted(record.runs, order, memory),
     [record.runs, order, memory],
@@ -66,6 +66,11 @@ export function Cells({
       )}
     </Section>
   );
+}
+
+function busiest(runs: Run[]): Memory {
+  const highest = (memory: Memory): number => Math.max(...runs.map(run => run[memory]?.peak ?? 0));
+  return highest('gpu') > highest('ram') ? 'gpu' : 'ram';
 }
 
 function sorted(runs: Run[], order: Order, memory: Memory): Run[] {

@@ -74,6 +74,7 @@
 
 .nbmem-icon-button {
   flex: none;
+  align-self: center;
   padding: 2px;
 }
 
@@ -112,7 +113,7 @@
   color: var(--jp-error-color1);
 }
 `,""]),t.d(n,{},{A:a})},646(e,n,t){var r=t(601),o=t.n(r),i=t(314),a=t.n(i),m=t(757),p=t(555),l=t(724),s=t(426),d=t(228),c=t(11),b=a()(o());b.i(m.A),b.i(p.A),b.i(l.A),b.i(s.A),b.i(d.A),b.i(c.A),b.push([e.id,`
-`,""]),t.d(n,{},{A:b})},11(e,n,t){var r=t(601),o=t.n(r),i=t(314),a=(t.n(i))()(o());a.push([e.id,`/* Outside the panel: the badges on cells, and the status bar's item. */
+`,""]),t.d(n,{},{A:b})},11(e,n,t){var r=t(601),o=t.n(r),i=t(314),a=(t.n(i))()(o());a.push([e.id,`/* Outside the panel: the badges and buttons of cells, and the status bar's item. */
 
 /* The badge sits on the editor's lower edge, where it covers no code. */
 .jp-InputArea.nbmem-has-badge {
@@ -146,6 +147,11 @@
   border-color: var(--jp-error-color1);
   color: var(--jp-error-color1);
   font-weight: 600;
+}
+
+/* Without their kernel, nbmem's buttons would turn into a column of broken links. */
+.nbmem-widget.jupyter-widgets-disconnected {
+  display: none;
 }
 
 .nbmem-status {
@@ -276,7 +282,7 @@
 .nbmem-line {
   display: flex;
   gap: 8px;
-  align-items: center;
+  align-items: baseline;
   white-space: nowrap;
 }
 
@@ -391,6 +397,24 @@
   font-size: 0.92em !important;
 }
 
+.nbmem-card pre {
+  overflow-x: auto;
+  white-space: pre !important;
+  scrollbar-width: thin;
+}
+
+.nbmem-card table {
+  width: 100%;
+}
+
+.nbmem-card :is(th, td):last-child {
+  padding-right: 0 !important;
+}
+
+.nbmem-card th {
+  white-space: normal !important;
+}
+
 .nbmem-card > .nbmem-icon-button {
   float: right;
   margin: 4px 2px 0 0;
@@ -398,7 +422,7 @@
 `,""]),t.d(n,{},{A:a})},228(e,n,t){var r=t(601),o=t.n(r),i=t(314),a=(t.n(i))()(o());a.push([e.id,`/* The gauges, the timeline and the lists. */
 
 .nbmem-gauge {
-  padding: 10px 12px 0;
+  padding: 12px 12px 0;
 }
 
 .nbmem-gauge-head {
@@ -520,8 +544,8 @@
   margin-top: 6px;
 }
 
-.nbmem-holder .nbmem-line {
-  min-height: 18px;
+.nbmem-holder .nbmem-line > .nbmem-link:last-child {
+  margin-right: 26px; /* where the other rows have their delete button */
 }
 
 .nbmem-holder .nbmem-link {

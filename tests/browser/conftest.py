@@ -1,0 +1,62 @@
+"""One Chromium, one JupyterLab and one page serve all these tests, since each is slow to start."""
+
+import importlib.util
+import os
+
+import pytest
+
+from tests.rigs.jupyter import UNDER_A_HUB, Jupyter
+
+# These modules import playwright. CI installs it, so there its absence is an error.
+if not (importlib.util.find_spec("playwright") or os.environ.get("CI")):
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="package")
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    from tests.rigs.lab import launch_chromium
+
+    with sync_playwright() as playwright:
+        yield launch_chromium(playwright)
+
+
+@pytest.fixture(scope="package")
+def open_lab(chromium, tmp_path_factory):
+    from tests.rigs.lab import EXPOSE_APP, Lab, new_page
+
+    server = Jupyter(tmp_path_factory.mktemp("lab"), "jupyterlab", UNDER_A_HUB, *EXPOSE_APP)
+    try:
+        lab = Lab(new_page(chromium), server)
+        lab.visit()
+        yield lab
+        lab.page.close()
+    finally:
+        server.close()
+
+
+@pytest.fixture
+def lab(open_lab):
+    """With the sidebar open, and no notebook."""
+    open_lab.show_panel()
+    yield open_lab
+    open_lab.close_notebooks()
+    assert open_lab.take_faults() == []
+
+
+@pytest.fixture
+def gate(tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    return Gate(tmp_path / "gate")
+
+
+class Gate:
+    """Keeps a cell running, with the GIL held, until the test lets it go."""
+
+    def __init__(self, path):
+        self._path = path
+        self.wait = f"os.close(ctypes.PyDLL(None).open({bytes(path)!r}, 0))"
+
+    def open(self):
+        self._path.write_bytes(b"")

@@ -34,6 +34,8 @@ class CellFacts(NamedTuple):
     """The cell that ran just before."""
     workers: tuple[int, int]
     """What the workers added before this run, and after it."""
+    passing_files: int
+    """The part of its peak that was mapped files, which the OS can drop."""
     room: Headroom
     thresholds: Thresholds
 
@@ -65,7 +67,7 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
             # CUDA's context and kernels take RAM too, so only what variables hold is the cell's.
             kept = min(kept, sum(growth.ram for growth in culprits))
         runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.name == pool.name]
-        whole = _with_workers(pool, record, *facts.workers) if pool.name == "RAM" else pool
+        whole = _against_the_limit(pool, facts) if pool.name == "RAM" else pool
         findings += [
             _grows_on_rerun(runs, limits, blamed),
             _grew(pool, kept, limits, blamed),
@@ -111,19 +113,20 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
         )
 
 
-def _with_workers(pool: _Pool, record: CellRecord, before: int, after: int) -> _Pool:
-    """Workers count against the limit, though what they keep is mostly their own imports."""
-    if record.tree_peak is None or record.tree_peak < pool.peak + _NOISE:
-        return pool
-    return replace(
-        pool,
-        name="RAM with workers",
-        kept=pool.kept + after - before,
-        before=pool.before + before,
-        after=pool.after + after,
-        peak=record.tree_peak,
-        is_peak_exact=False,
-    )
+def _against_the_limit(pool: _Pool, facts: CellFacts) -> _Pool:
+    """Workers count here, and mapped files do not."""
+    tree_peak, (before, after) = facts.runs[-1].tree_peak or 0, facts.workers
+    if tree_peak >= pool.peak + _NOISE:
+        pool = replace(
+            pool,
+            name="RAM with workers",
+            kept=pool.kept + after - before,
+            before=pool.before + before,
+            after=pool.after + after,
+            peak=tree_peak,
+            is_peak_exact=False,
+        )
+    return replace(pool, peak=pool.peak - facts.passing_files)
 
 
 def _loaded_gpu_code(record: CellRecord, previous: CellRecord | None) -> bool:

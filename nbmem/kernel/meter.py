@@ -39,6 +39,8 @@ class Meter:
     def __init__(self, link: Link, settings: NbMem) -> None:
         self.imports = 0
         """The bytes that imports have taken so far."""
+        self.passing_files = 0
+        """Of the last span's peak, the mapped files that were unmapped before its end."""
         self._link = link
         self._settings = settings
         self._process = ProcessReader(os.getpid())
@@ -100,6 +102,7 @@ class Meter:
         is_stale = latest is None or now > self._link.answered_at + _FRESH_SECONDS
         if timeline or not is_inert or is_stale or _reserved(pools) != _reserved(span.gpus.pools):
             latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
+        self.passing_files = max(0, answer.mapped_peak - after.mapped_files) if answer else 0
         is_exact = after.peak is not None and (span.is_peak_restarted or after.peak != before.peak)
         peak = span.peak if is_exact or not answer else max(span.peak, answer.resident_peak)
         ram = RamUse(

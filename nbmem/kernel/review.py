@@ -83,7 +83,14 @@ class Review:
         thresholds = flags.Thresholds(
             *[getattr(settings, name) for name in flags.Thresholds._fields]
         )
-        facts = flags.CellFacts(runs, previous, (workers_before, self._workers), room, thresholds)
+        facts = flags.CellFacts(
+            runs,
+            previous,
+            (workers_before, self._workers),
+            self._session.meter.passing_files,
+            room,
+            thresholds,
+        )
         if not flags.raise_flags(facts, None):
             return ()
         return flags.raise_flags(facts, self._culprits(record))

@@ -8,7 +8,7 @@ import time
 
 from nbmem.model.gpus import PoolReading, combine
 from nbmem.model.guard import safety_margin
-from nbmem.model.readings import Headroom, Ram, Status
+from nbmem.model.readings import Headroom, ProcessMemory, Ram, Status
 from nbmem.model.sizes import MIB
 from nbmem.system.limits import Limits
 from nbmem.system.process import ProcessReader
@@ -135,7 +135,7 @@ class Watchdog:
             pause = min(pause, _BUSY_PAUSE)
         self._witness.saw_alive(now)
         self._cards.poll(now, is_busy)
-        self._sample(now, memory.resident)
+        self._sample(now, memory)
         return pause
 
     def _ask_for_line(self, own: int, room: Headroom) -> None:
@@ -145,14 +145,16 @@ class Watchdog:
             self._size_at_last_dump = own
             self._enforcer.signal_kernel()
 
-    def _sample(self, now: float, resident: int) -> None:
-        workers = self._tree.total
+    def _sample(self, now: float, memory: ProcessMemory) -> None:
+        resident, workers = memory.resident, self._tree.total
         gpus = combine(self._cards.latest(), self._pools)
         if self._running:
             live = [gpu.live for gpu in gpus if gpu.live is not None]
             process = {gpu.index: gpu.process for gpu in gpus if gpu.process is not None}
             total = sum(live) if live else None
-            self._trace.add(Sample(now, resident, resident + workers, total, process))
+            self._trace.add(
+                Sample(now, resident, memory.mapped_files, resident + workers, total, process)
+            )
         room = self._limits.read(resident + workers, self._room)
         self._recorder.sample(now, Status(Ram.under(room, resident, workers), gpus))
 
@@ -165,6 +167,7 @@ class Watchdog:
             self._cards.latest(),
             self._tree.total,
             peak.resident,
+            peak.mapped_files,
             peak.tree,
             peak.gpu_process,
             self._trace.timeline(ask.since),

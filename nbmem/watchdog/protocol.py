@@ -80,6 +80,7 @@ class Answer(NamedTuple):
     cards: tuple[CardReading, ...]
     workers: int
     resident_peak: int
+    mapped_peak: int
     tree_peak: int
     process_peaks: dict[int, int]
     """By GPU index."""

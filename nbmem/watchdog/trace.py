@@ -12,6 +12,7 @@ _CHART_POINTS = 120
 class Sample(NamedTuple):
     time: float
     resident: int
+    mapped_files: int
     tree: int
     gpu_live: int | None
     gpu_process: dict[int, int]
@@ -30,7 +31,7 @@ class Trace:
         self._samples = self._since(time)
 
     def peak(self, since: float) -> Sample:
-        return _highest(self._since(since) or [Sample(since, 0, 0, None, {})])
+        return _highest(self._since(since) or [Sample(since, 0, 0, 0, None, {})])
 
     def timeline(self, since: float) -> tuple[Point, ...]:
         return tuple(
@@ -60,6 +61,7 @@ def _highest(samples: Sequence[Sample]) -> Sample:
     return Sample(
         samples[0].time,
         max(sample.resident for sample in samples),
+        max(sample.mapped_files for sample in samples),
         max(sample.tree for sample in samples),
         max((s.gpu_live for s in samples if s.gpu_live is not None), default=None),
         process,

@@ -84,9 +84,9 @@ def seen(boot, guest, scenario):
 @cases(
     ["cgroup"], [f"harmless: {name}" for name in HARMLESS], ("global", "harmless: 80% of the limit")
 )
-def test_harmless_work_raises_no_alarm(seen):
+def test_harmless_work_raises_no_alarm(seen, scenario):
     assert (seen["error"], seen["printed"]) == (None, "")
-    assert set(seen["codes"]) <= {"grew", "spiked", "near-limit"}
+    assert set(seen["codes"]) <= ({"spiked", "near-limit"} if "80%" in scenario else set())
 
 
 @cases(["cgroup", "global"], ["neighbour"])

@@ -99,6 +99,18 @@ def test_a_workers_spike_counts_against_the_limit(start_notebook):
     assert "MiB with workers" in cell.text
 
 
+def test_reading_through_a_memory_map_is_no_spike(start_notebook):
+    notebook = start_notebook(env={"MEM_LIMIT": str(1000 * MIB)})
+    (notebook.folder / "data.bin").write_bytes(b"x" * (300 * MIB))
+
+    cell = notebook.run(
+        "import numpy, time; m = numpy.memmap('data.bin'); m.max(); time.sleep(0.3); del m"
+    )
+
+    assert notebook.last_record()["ram"]["peak"] > 300 * MIB
+    assert not cell.text
+
+
 def test_thresholds_are_settings(notebook):
     notebook.run("%config NbMem.grew_size = '20 MB'")
     assert "kept 40 MiB" in notebook.run("a = b'x' * (40 << 20)").text

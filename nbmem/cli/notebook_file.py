@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from nbmem.model.errors import BadInput
 
+_PROSE_TYPES = ("markdown", "raw", "heading", "html", "plaintext")
 _SKIP_TAG = "skip-execution"  # these two are nbclient's
 _MAY_FAIL_TAG = "raises-exception"
 
@@ -29,7 +30,7 @@ def read_notebook(name: str) -> NotebookFile:
     data = _read_json(path, name)
     version = data.get("nbformat") if isinstance(data, dict) else None
     if not isinstance(version, int):
-        raise BadInput(f"{name} is not a notebook: its JSON has no nbformat version")
+        raise BadInput(f"{name} is not a notebook: its JSON has no whole number under nbformat")
     if version not in (2, 3, 4):
         raise BadInput(f"{name} has nbformat {version}; nbmem reads 2, 3 and 4")
     try:
@@ -63,8 +64,11 @@ def _read_json(path: Path, name: str) -> Any:
 
 
 def _code_cell(cell: dict[str, Any]) -> CodeCell | None:
-    if cell["cell_type"] != "code":
+    if cell["cell_type"] in _PROSE_TYPES:
         return None
+    if cell["cell_type"] != "code":
+        # Skipping it would pass a budget with code that never ran.
+        raise BadInput(f"the notebook has a cell of the unknown type {cell['cell_type']!r}")
     source = _text(cell["input"] if "input" in cell else cell["source"])
     metadata = cell.get("metadata") or {}
     tags = metadata.get("tags") or ()

@@ -112,9 +112,8 @@ async def _run_cell(kernel: Kernel, cell: CodeCell, count: int, course: _Course)
     # Under `%%capture` an error reaches no client, and only the record tells of it.
     if error is None and record.status == "error":
         error = CellError("an error", "")
-    status = "error" if error else record.status
     record = replace(record, execution_count=count, cell_id=cell.id, source=cell.source)
-    course.records.append(replace(record, status=status))
+    course.records.append(replace(record, status="error") if error else record)
     course.running = None
     # Now, since a long run's journal is thinned.
     course.samples += samples_in(course.journal.read_new())

@@ -9,6 +9,7 @@ import pickle
 import threading
 import time
 import tokenize
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,10 @@ class Memwatch:
         if self._args.lines or self._args.snapshot:
             self._start_history()
         if self._args.lines:
-            self._lines = LineRecording(session, source, filename)
-            self._running.callback(self._lines.stop)
-            self._lines.start()
+            with Boundary("following lines"):
+                self._lines = LineRecording(session, source, filename)
+                self._running.callback(self._lines.stop)
+                self._lines.start()
 
     def stop(self) -> None:
         """May be called more than once."""
@@ -83,6 +85,7 @@ class Memwatch:
                 self._history.start()
 
         start()
+        weakref.finalize(self, self._history.stop)  # `%nbmem off` ends a cell without a report
         imports = ImportWatch(lambda: 0, start)  # the cell may import PyTorch itself
         imports.install()
         self._running.callback(imports.remove)

@@ -22,5 +22,6 @@ def shared_kernel(tmp_path_factory):
 @pytest.fixture
 def kernel(shared_kernel):
     shared_kernel.run("%reset -f")
+    shared_kernel.run("%nbmem free")  # or else a new block may reuse pages that are still resident
     shared_kernel.run(SETUP)
     return shared_kernel

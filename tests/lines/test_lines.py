@@ -17,6 +17,12 @@ def assert_lines(notebook, expected, field="lines"):
             assert found[number]["peak"] / MIB == pytest.approx(peak, abs=8), found[number]
 
 
+def growth(notebook):
+    """The whole cell's, in MiB. Small objects fill old gaps first, so their size is no witness."""
+    ram = notebook.last_record()["ram"]
+    return (ram["after"] - ram["before"]) / MIB
+
+
 def test_each_line_shows_what_it_kept_and_how_high_it_went(kernel):
     cell = kernel.run("""
         %%memwatch --lines
@@ -117,10 +123,36 @@ def test_rare_lines_in_and_after_a_tight_loop_keep_their_figures(kernel):
         after = [0] * (5 << 20)
     """)
 
-    size = kernel.evaluate("8 * len(words) + (-(-sys.getsizeof(words[-1]) // 16) * 16) * 10**6")
-    assert_lines(kernel, {5: (size / MIB, None), 7: (90, 90), 9: (70, 70), 10: (40, 40)})
+    words = growth(kernel) - 90 - 70 - 40
+    assert words > 30
+    assert_lines(kernel, {5: (words, None), 7: (90, 90), 9: (70, 70), 10: (40, 40)})
     assert "≈" in cell.text
     assert kernel.evaluate("signal.getsignal(signal.SIGPROF) == signal.SIG_DFL")
+
+
+def test_a_loop_that_grows_fast_is_put_down_to_the_line_that_allocates(kernel):
+    kernel.run("""
+        %%memwatch --lines
+        parts, size = [], 10 << 10
+        for i in range(20 << 10):
+            parts.append(b"x" * size)
+            latest = i
+    """)
+
+    assert growth(kernel) > 100
+    assert_lines(kernel, {4: (growth(kernel), None)})
+
+
+def test_lines_go_on_after_a_caught_recursion_error(kernel):
+    kernel.run("""
+        %%memwatch --lines
+        def endless(): endless()
+        try: endless()
+        except RecursionError: pass
+        kept = block(40)
+    """)
+
+    assert_lines(kernel, {5: (40, 40)})
 
 
 def test_lines_between_busy_library_calls_are_exact(kernel):

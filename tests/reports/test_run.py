@@ -171,6 +171,7 @@ KERNELS = {
         ("[]", [], "not a notebook"),
         ('{"nbformat": 4}', [], "'cells' is missing"),
         ('{"nbformat": 4, "cells": [3]}', [], "wrong type"),
+        ('{"nbformat": 4, "cells": [{"cell_type": "Code"}]}', [], "unknown type 'Code'"),
         ('{"nbformat": 5, "cells": []}', [], "nbformat 5"),
         (document("1"), ["--max-ram", "lots"], "not a size"),
         (document("1"), ["--report", "book.ipynb"], "overwrite the notebook"),

@@ -10,6 +10,8 @@ _HOT_PASSES = 32
 _HOT_SECONDS = 0.001
 _HOT_MOVEMENT = MIB // 2
 _JUMP = 4 * MIB
+_BEYOND_ANY_LOOP = 32 * MIB  # in one tick
+_PASSES_A_TICK = 20_000  # at the most, for a loop that allocates
 _NOISE = 8 * KIB
 
 
@@ -116,15 +118,15 @@ class Ledger:
         debt.latest = tuple(line for line in self.chain if line.is_hot) or debt.latest
         self.switch(tuple(line for line in self.chain if not line.is_hot))
 
-    def is_jump(self, reading: Reading) -> bool:
+    def is_jump(self, reading: Reading, has_suspect: bool) -> bool:
         """Whether more has moved than the unwatched loop's steady course explains."""
         latest = self._latest
         moved = max(
             reading.ram_peak - latest.ram, latest.ram - reading.ram, abs(reading.gpu - latest.gpu)
         )
         seen = [_within(sizes, self._debts[-1]) for sizes in (self._seen_ram, self._seen_gpu)]
-        steady = sum(abs(size) for sizes in seen for size in sizes.values())
-        return moved > _JUMP + steady
+        a_pass = sum(abs(size) / c[0].passes for sizes in seen for c, size in sizes.items())
+        return moved > (_JUMP if has_suspect else _BEYOND_ANY_LOOP) + a_pass * _PASSES_A_TICK
 
     def owe(self, reading: Reading) -> None:
         """What has changed since the last reading is the unwatched loop's doing."""

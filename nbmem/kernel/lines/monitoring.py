@@ -7,7 +7,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 from nbmem.kernel.lines.events import Listener
-from nbmem.model.errors import BadInput
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 _TOOL_IDS = (4, 3, 2)  # the rest are set aside for debuggers, coverage and optimizers
@@ -21,7 +20,7 @@ class Monitoring:
     def __init__(self, listener: Listener) -> None:
         free = [tool for tool in _TOOL_IDS if _monitoring.get_tool(tool) is None]
         if not free:
-            raise BadInput("--lines needs a sys.monitoring slot, and other tools have them all")
+            raise RuntimeError("other tools have every slot of sys.monitoring")
         events = _monitoring.events
         self._tool = free[0]
         self._listener = listener

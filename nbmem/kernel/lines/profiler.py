@@ -96,8 +96,9 @@ class Profiler:
         self._credit = min(_MAX_CREDIT, self._credit + gap * _SHARE)
         try:
             return step(frame)
-        except Exception as error:
+        except BaseException as error:
             if not _is_own_fault(error):
+                error.__traceback__ = None  # it has nothing to do with the frames that it hit
                 raise
             self.is_complete = False
             faults.report("following lines", f"{type(error).__name__}: {error}")
@@ -195,19 +196,17 @@ class Profiler:
     def _catch_up(self, found: Chain) -> None:
         """Book what changed during a nap. `found` is where a tick has found the cell."""
         ledger, reading = self._ledger, self._gauge.read(time.perf_counter())
-        if self._is_in_loop and not ledger.is_jump(reading):
-            ledger.owe(reading)
-            return
         # A tick is handled after the call that delayed it, so still on the guilty line. An
         # operator, as in `[0] * n`, lets the line end first.
         is_rare = self._is_new(found) and not is_hot(found)
         suspects = [line for line in self._unheard if not line.is_hot]
         if suspects and not is_rare:
             found = (min(suspects, key=lambda line: line.passes), *ledger.chain)
-        if found or ledger.chain:
-            ledger.blame(found or ledger.chain, reading)
-        else:
+        is_steady = self._is_in_loop and not ledger.is_jump(reading, is_rare or bool(suspects))
+        if is_steady or not (found or ledger.chain):
             ledger.owe(reading)
+        else:
+            ledger.blame(found or ledger.chain, reading)
 
     def _lines_with_operators(self, code: CodeType, excerpt: Excerpt) -> list[Line]:
         if code not in self._operator_lines:
@@ -222,10 +221,10 @@ class Profiler:
         return self._operator_lines[code]
 
 
-def _is_own_fault(error: Exception) -> bool:
+def _is_own_fault(error: BaseException) -> bool:
     """The guard and the user's signal handlers raise here too, and their errors are the cell's."""
     modules = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     ]
-    is_exhaustion = isinstance(error, (MemoryError, RecursionError))
-    return not is_exhaustion and all(name.startswith("nbmem.") for name in modules)
+    is_stop = isinstance(error, (KeyboardInterrupt, MemoryError, RecursionError))
+    return not is_stop and all(name.startswith("nbmem.") for name in modules)

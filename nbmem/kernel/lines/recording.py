@@ -52,9 +52,7 @@ class LineRecording:
     def notes(self) -> list[str]:
         notes = []
         if not self._profiler.is_complete:
-            notes.append(
-                "Later lines have no figures: a debugger or an interrupt ended the tracing."
-            )
+            notes.append("Later lines have no figures: a debugger took the tracing over.")
         if not self._gauge.has_exact_peaks:
             notes.append("A spike inside a line shows only if it set a record for the process.")
         return notes

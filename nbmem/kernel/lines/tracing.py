@@ -94,6 +94,10 @@ class Tracing:
     def _on_frame_end(self, tracer: object) -> None:
         if self._is_napping:
             self._listener.on_nap_end(sys._getframe(1))
+        elif self._is_listening and not (self._other or sys.gettrace()):
+            # An error inside a tracer, as at the recursion limit, has ended all tracing.
+            self._listener.on_nap_end(sys._getframe(1))
+            self.wake(sys._getframe(1))
 
     def _library_frames(self, frame: FrameType | None) -> list[FrameType]:
         """Up to the nearest of the notebook's. None at all if no such frame called them."""

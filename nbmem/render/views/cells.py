@@ -49,7 +49,7 @@ def report(record: CellRecord, flags: Sequence[Finding], notes: Sequence[str] = 
         points = [(point.seconds, point.ram) for point in record.timeline]
         name = "RAM with workers, sampled" if has_workers else "RAM, sampled"
         blocks.append(Chart(name, points, "start", end))
-        if gpus:
+        if any((gpu.peak or 0) - min(gpu.before or 0, gpu.after or 0) >= MIB for gpu in gpus):
             blocks.append(Chart("GPU, sampled", _gpu_points(record), "start", end, role="overhead"))
     blocks += [Prose(note, muted=True) for note in notes]
     if flags:

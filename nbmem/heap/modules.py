@@ -10,7 +10,6 @@ from typing import Any
 from nbmem.heap.parts import Root
 from nbmem.heap.static import class_dict, is_a, module_dict, module_of
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CODE_AND_NUMBERS = (
     *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.NoneType),
     *(type, int, float),
@@ -66,7 +65,16 @@ class Boundary:
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith((_STANDARD_LIBRARY, "<frozen ")) or "-packages" + os.sep in path
+    return path.startswith(_library_folders()) or "-packages" + os.sep in path
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    """IPython's neighbours are libraries too, wherever `--target` or a bundler has put them."""
+    shell = getattr(sys.modules.get("IPython"), "__file__", None)
+    packages = os.path.dirname(os.path.dirname(shell)) if shell else None
+    folders = [os.path.dirname(os.__file__), *filter(None, [packages])]
+    return ("<frozen ", *(folder + os.sep for folder in folders))
 
 
 def _is_library(names: dict[str, Any] | None) -> bool:

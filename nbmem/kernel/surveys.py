@@ -22,7 +22,7 @@ COMMAND_SECONDS = 1.6
 
 # The rest of the time goes to the graph's arithmetic.
 _WALKING_SHARE = 0.8
-_BRIEF_SECONDS = 0.1
+_BRIEF_SECONDS = 0.5
 
 
 @leaves_no_trace

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+IdleSort = Literal["models", "variables", "outputs", "error"]
+KeptSort = Literal["graphs", "sum", "tensors", "models"]
 Stage = Literal["moving", "forward", "backward", "step"]
 
 
@@ -30,7 +32,7 @@ class Statement:
 class Idle:
     """Memory where the error happened that the failing cell has no use for."""
 
-    sort: Literal["models", "variables", "outputs", "error"]
+    sort: IdleSort
     names: tuple[str, ...]
     """For an error, what to call it."""
     size: int
@@ -41,7 +43,7 @@ class Kept:
     """A container, or a running sum, in which a loop has left things on the GPU."""
 
     name: str
-    members: Literal["graphs", "sum", "tensors", "models"]
+    members: KeptSort
     count: int
     size: int
     is_scalar: bool

@@ -29,7 +29,7 @@ class Inspected(Notebook):
         return self
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared_kernel(tmp_path_factory):
     notebook = Inspected(tmp_path_factory.mktemp("kernel"))
     yield notebook

@@ -236,5 +236,5 @@ def _functions_of(value: object) -> list[types.FunctionType]:
     members = list(class_dict(kind).values()) if module_of(kind) == "__main__" else [value]
     functions = [member for member in members if type(member) is types.FunctionType]
     # A decorator such as `torch.no_grad()` wraps it.
-    functions += [vars(function).get("__wrapped__") for function in functions]  # type: ignore[misc]
-    return [f for f in functions if type(f) is types.FunctionType and f.__module__ == "__main__"]
+    found = [*functions, *(vars(function).get("__wrapped__") for function in functions)]
+    return [f for f in found if type(f) is types.FunctionType and f.__module__ == "__main__"]

@@ -181,7 +181,7 @@ def _read_tensors(
     statement, total = code.statement_at(site), inventory.total
     in_use = code.names_in_use() | {_root_of(item) for item in kept}
 
-    unseen = max(0, (failure.allocated or 0) - total.at(place))
+    unseen = max(0, (failure.allocated or 0) - total.at(place)) if inventory.is_complete else 0
     idle = inventory.idle(in_use, unseen)
     unseen -= sum(part.size for part in idle if part.sort == "error")
     hoarded = max((item.size for item in kept if item.members in ("graphs", "sum")), default=0)

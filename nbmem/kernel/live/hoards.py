@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from nbmem.heap.describe import first_members, length_of
 from nbmem.heap.libraries import pytorch
@@ -14,15 +14,13 @@ from nbmem.heap.static import attributes, is_a, module_of
 from nbmem.kernel import cell_source
 from nbmem.kernel.live.failing_code import FailingCode, shape_of
 from nbmem.kernel.live.models import is_model
-from nbmem.model.live import Kept
+from nbmem.model.live import Kept, KeptSort
 from nbmem.model.tally import Tally, Use
-
-Members = Literal["graphs", "sum", "tensors", "models"]
 
 _LOOKED_AT = 30
 _DEPTH = 3
 _MOST_OBJECTS = 5_000
-_USES: dict[Members, tuple[Use, ...]] = {
+_USES: dict[KeptSort, tuple[Use, ...]] = {
     "graphs": ("activations", "saved"),
     "sum": ("activations", "saved"),
     "tensors": ("data",),
@@ -33,7 +31,7 @@ _USES: dict[Members, tuple[Use, ...]] = {
 class Hoard(NamedTuple):
     label: str
     identity: int
-    members: Members
+    members: KeptSort
     length: int
     is_scalar: bool
     filled_by: str | None
@@ -88,7 +86,7 @@ def _steps(value: object) -> Iterator[tuple[str, object]]:
         yield from ((f".{name}", item) for name, item in attributes(value) if name[:1] != "_")
 
 
-def _contents(value: object) -> tuple[Members, int, object] | None:
+def _contents(value: object) -> tuple[KeptSort, int, object] | None:
     """What it has many of, how many, and its first member."""
     tensor = sys.modules["torch"].Tensor
     if is_a(value, tensor):
@@ -109,7 +107,7 @@ def _contents(value: object) -> tuple[Members, int, object] | None:
     return None
 
 
-def _sort_of(item: object) -> Members | None:
+def _sort_of(item: object) -> KeptSort | None:
     if is_a(item, sys.modules["torch"].Tensor):
         return "tensors" if pytorch.graph_of(item) is None else "graphs"
     return "models" if is_model(item) else None

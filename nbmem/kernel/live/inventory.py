@@ -12,7 +12,7 @@ from nbmem.kernel.surveys import walk_after_error
 from nbmem.model.explanation import Division
 from nbmem.model.findings import Role, Slice
 from nbmem.model.holders import Holder, in_words
-from nbmem.model.live import Idle
+from nbmem.model.live import Idle, IdleSort
 from nbmem.model.sizes import MIB, format_size
 from nbmem.model.tally import Tally, Use
 
@@ -47,6 +47,10 @@ class Inventory:
         label = label_of(session, error)
         self._in_error = [a for a in self._ledger.accounts if a.group.endswith(label)]
         self._holders = {h.name: h for h in holders.record_ledger(session, self._ledger, 20)}
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(account.is_cut_short for account in self._accounts)
 
     @property
     def total(self) -> Tally:
@@ -84,12 +88,13 @@ class Inventory:
         found = [*self._replaced_error(unseen)]
         if size := self._size(gone):
             found.append(Idle("outputs", self._telling(gone, gone, size), size))
-        for sort, group in (("models", of_models), ("variables", unused)):
+        groups: dict[IdleSort, list[Account]] = {"models": of_models, "variables": unused}
+        for sort, group in groups.items():
             new = [account for account in group if account not in gone]
             if size := self._size([*gone, *new]) - self._size(gone):
                 names = self._telling(new, [*gone, *new], size)
                 gone += [account for account in new if account.name in names]
-                found += [Idle(sort, names, size)] if names else []  # type: ignore[arg-type]
+                found += [Idle(sort, names, size)] if names else []
         return found
 
     def divide(self, allocated: int, earlier_error: int) -> Division:
@@ -105,7 +110,10 @@ class Inventory:
         )
         slices.append(Slice("the earlier error", earlier_error, "hidden"))
         rest = max(0, allocated - sum(part.size for part in slices))
-        slices.append(Slice("temporaries of that line, and workspaces", rest, "unknown"))
+        label = (
+            "temporaries of that line, and workspaces" if self.is_complete else "not seen in time"
+        )
+        slices.append(Slice(label, rest, "unknown"))
         shown = tuple(part for part in slices if part.size >= max(1, min(MIB, allocated // 200)))
         return Division(f"Live tensors: {format_size(allocated)}", shown)
 

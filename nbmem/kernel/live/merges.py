@@ -9,6 +9,7 @@ from nbmem.kernel.live.failing_code import FailingCode, shape_of
 from nbmem.model.live import Merge, Operand
 
 _CHEAP_ROWS = 1_000_000
+_LONGEST_KEY = 40
 _PLAIN_KEYS = ("string", "integer", "floating", "boolean", "mixed-integer-float", "date", "empty")
 
 
@@ -55,4 +56,5 @@ def _count_rows(merge: Any) -> tuple[int, tuple[str, int, int]] | None:
     both = pandas.concat(counts, axis=1, join="inner")
     rows = both[0] * both[1]
     worst = int(rows.to_numpy().argmax())
-    return int(rows.sum()), (str(both.index[worst])[:40], *map(int, both.iloc[worst]))  # type: ignore[return-value]
+    on_left, on_right = map(int, both.iloc[worst])
+    return int(rows.sum()), (str(both.index[worst])[:_LONGEST_KEY], on_left, on_right)

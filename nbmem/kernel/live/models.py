@@ -40,7 +40,7 @@ def caller_of(code: FailingCode) -> Site | None:
 
 def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | None:
     stage, running = _stage(code), [s.local_names.get("self") for s in code.sites]
-    layers = [value for value in running if is_model(value) and pytorch.parameters_of(value)]
+    layers = list(filter(_has_weights, running))
     call = _model_call(caller, layers[0] if layers else None)
     model = layers[0] if layers else call and caller.look_up(call.func)
     optimizer = _optimizer_of(model, [*running, *caller.names.values()])
@@ -76,19 +76,17 @@ def _stage(code: FailingCode) -> Stage:
 
 def _model_call(caller: Site, model: object) -> ast.Call | None:
     """The nearest call of a model with weights: in the statement, its loop, or its function."""
-    for scope in reversed(caller.nesting):
-        for node in ast.walk(scope):
-            if isinstance(node, ast.Call) and node.lineno <= max(
-                caller.line, getattr(caller.statement, "end_lineno", 0)
-            ):
-                callee = caller.look_up(node.func)
-                if (
-                    callee is model
-                    if model is not None
-                    else is_model(callee) and pytorch.parameters_of(callee)
-                ):
-                    return node
+    last_line = getattr(caller.statement, "end_lineno", caller.line)
+    nodes = (node for scope in reversed(caller.nesting) for node in ast.walk(scope))
+    for call in (node for node in nodes if isinstance(node, ast.Call) and node.lineno <= last_line):
+        callee = caller.look_up(call.func)
+        if _has_weights(callee) and (model is None or callee is model):
+            return call
     return None
+
+
+def _has_weights(value: object) -> bool:
+    return is_model(value) and bool(pytorch.parameters_of(value))
 
 
 def _name_of(value: object, names: Mapping[str, object]) -> str | None:

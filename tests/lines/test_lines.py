@@ -10,11 +10,12 @@ pytestmark = pytest.mark.xdist_group("lines")
 def assert_lines(notebook, expected, field="lines"):
     """`expected` gives growth and peak in MiB; a peak of None is free. Other lines did nothing."""
     found = {use["line"]: use for use in notebook.last_record()[field]}
+    figures = str({n: (use["growth"] >> 20, use["peak"] >> 20) for n, use in found.items()})
     for number in found.keys() | expected.keys():
         growth, peak = expected.get(number, (0, 0))
-        assert found[number]["growth"] / MIB == pytest.approx(growth, abs=8), found[number]
+        assert found[number]["growth"] / MIB == pytest.approx(growth, abs=8), figures
         if peak is not None:
-            assert found[number]["peak"] / MIB == pytest.approx(peak, abs=8), found[number]
+            assert found[number]["peak"] / MIB == pytest.approx(peak, abs=8), figures
 
 
 def growth(notebook):

@@ -131,8 +131,9 @@ def test_rare_lines_in_and_after_a_tight_loop_keep_their_figures(kernel):
     assert kernel.evaluate("signal.getsignal(signal.SIGPROF) == signal.SIG_DFL")
 
 
-def test_a_loop_that_grows_fast_is_put_down_to_the_line_that_allocates(kernel):
-    kernel.run("""
+def test_a_loop_that_grows_fast_is_put_down_to_the_line_that_allocates(notebook):
+    # In a kernel of its own: later blocks would come from the heap that it leaves, and stay there.
+    notebook.run("""
         %%memwatch --lines
         parts, size = [], 10 << 10
         for i in range(20 << 10):
@@ -140,8 +141,8 @@ def test_a_loop_that_grows_fast_is_put_down_to_the_line_that_allocates(kernel):
             latest = i
     """)
 
-    assert growth(kernel) > 100
-    assert_lines(kernel, {4: (growth(kernel), None)})
+    assert growth(notebook) > 100
+    assert_lines(notebook, {4: (growth(notebook), None)})
 
 
 def test_lines_go_on_after_a_caught_recursion_error(kernel):

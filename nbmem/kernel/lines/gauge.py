@@ -16,6 +16,8 @@ _TOO_BRIEF_FOR_A_SPIKE = 0.0004  # seconds; pages are touched at 20 GB/s at the 
 
 class Reading(NamedTuple):
     time: float
+    cpu_time: float
+    """This thread's, which a busy machine does not stretch."""
     ram: int
     ram_peak: int
     """Since the previous reading, as is `gpu_peak`."""
@@ -53,7 +55,7 @@ class Gauge:
         pools = frameworks.read_pools()
         if pools or self._pools:
             self._gpu = self._read_gpu(pools)
-        return Reading(now, ram, peak, *self._gpu)
+        return Reading(now, time.thread_time(), ram, peak, *self._gpu)
 
     def resident(self) -> int:
         if self._statm is None:

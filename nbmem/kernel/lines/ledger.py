@@ -159,7 +159,7 @@ class Ledger:
 
     def _end(self, line: Line, finished: _Pass) -> None:
         start, end = finished.start, self._latest
-        line.seconds += end.time - start.time
+        line.seconds += end.cpu_time - start.cpu_time
         line.movement += abs(end.ram - start.ram) + abs(end.gpu - start.gpu)
         line.growth += end.ram - start.ram
         line.peak = max(line.peak, finished.ram_peak - start.ram)

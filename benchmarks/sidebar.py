@@ -16,11 +16,15 @@ ROUNDS = 5
 RISE = "block = b'x' * (700 << 20); risen = time.time(); ctypes.PyDLL(None).sleep(2)"
 OPEN_PANEL = """async () => {
     const start = performance.now();
+    const until = async text => {
+        do await new Promise(requestAnimationFrame);
+        while (!document.getElementById('nbmem-panel').innerText.includes(text));
+        return (performance.now() - start) / 1000;
+    };
     jupyterapp.shell.activateById('nbmem-panel');
-    const isDrawn = () => /result_5000/.test(document.getElementById('nbmem-panel').innerText);
-    while (!isDrawn()) await new Promise(requestAnimationFrame);
-    await new Promise(requestAnimationFrame);
-    return (performance.now() - start) / 1000;
+    const opened = await until('result_5000');
+    document.querySelector('[aria-label="Time span"] :last-child').click();
+    return [opened, await until('8.0 h ago')];
 }"""
 
 
@@ -34,8 +38,8 @@ def gauge_delay(lab: Lab, before: int) -> float:
     return delay
 
 
-def opening_time(lab: Lab, name: str) -> float:
-    """The server has not seen the journal before, so this includes parsing it."""
+def opening_times(lab: Lab, name: str) -> list[float]:
+    """Until the panel is drawn, and until all its history is. The server has not read it before."""
     lab.close_notebooks()
     lab.open(name, [""])
     expect(lab.panel).to_contain_text("not loaded")
@@ -49,7 +53,7 @@ def opening_time(lab: Lab, name: str) -> float:
 def report_polls(lab: Lab) -> None:
     server, route = lab.server, f"nbmem/v1/kernels/{lab.kernel_id}"
     later = f"{route}?cursor={server.get(route)['cursor']}"
-    print(f"first poll: {len(server.request(route).body):,} bytes")
+    print(f"whole history: {len(server.request(route).body):,} bytes")
     print(f"poll with no news: {len(server.request(later).body)} bytes")
     process = psutil.Process(server.process.pid)
     process.cpu_percent()
@@ -73,7 +77,9 @@ def main() -> None:
         lab.open_tracked("rise.ipynb", [RISE, "del block"])
         before = lab.reading()
         report("gauge after a rise", [gauge_delay(lab, before) for _ in range(ROUNDS)])
-        report("opening a long day", [opening_time(lab, f"{i}.ipynb") for i in range(ROUNDS)])
+        times = [opening_times(lab, f"{i}.ipynb") for i in range(ROUNDS)]
+        report("opening a long day", [opened for opened, _ in times])
+        report("all of its history", [whole for _, whole in times])
         report_polls(lab)
 
 

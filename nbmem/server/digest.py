@@ -4,6 +4,7 @@ Entries stay as they were parsed until they are sent: most of a long journal nev
 """
 
 import heapq
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from nbmem.journal.reader import JournalReader
 # What a line raises that is JSON, but not what nbmem writes.
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError)
 
+_BATCH = 5000
 _SAMPLES = 1200
 _NEWEST_RUNS = 300
 _LARGEST_RUNS = 50  # by each measure
@@ -21,7 +23,6 @@ _LARGEST_RUNS = 50  # by each measure
 
 class Digest:
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.number = 0
         self.samples: list[Entry] = []
         self.runs: list[Entry] = []
@@ -31,7 +32,12 @@ class Digest:
         self._reader = JournalReader(path)
 
     def catch_up(self) -> None:
-        for entry in self._reader.read_new():
+        entries = self._reader.read_new()
+        while batch := list(itertools.islice(entries, _BATCH)):
+            self.add(batch)
+
+    def add(self, entries: list[Entry]) -> None:
+        for entry in entries:
             self.number, self.latest[entry.kind] = entry.number, entry
             if entry.kind == "sample":
                 self.samples.append(entry)

@@ -7,11 +7,15 @@ import time
 from collections.abc import Collection
 
 from nbmem.inquiry import postmortem
+from nbmem.journal.reader import read_tail
 from nbmem.model.life import Identity
 from nbmem.model.postmortem import PostMortem
+from nbmem.model.sizes import MIB
 from nbmem.server import wire
 from nbmem.server.digest import DAMAGE, Digest
 from nbmem.server.kernels import Journal, Kernel, newest_journal, size_of
+
+_QUICKLY_READ = MIB  # parsing takes about 0.1 s for each
 
 
 class Feed:
@@ -35,37 +39,30 @@ class Feed:
 
     def _news(self, kernel: Kernel, cursor: str) -> wire.Json:
         journal = newest_journal(kernel)
-        self._follow(kernel, journal)
-        edition, _, number = cursor.partition(":")
-        is_whole = edition != self._edition or not number.isdecimal() or len(number) > 18
-        news: wire.Json = {}
-        if self._digest:
-            self._digest.catch_up()
-            news = wire.changes(self._digest, 0 if is_whole else int(number))
-        if is_whole and self._death:
-            news["death"] = wire.death(self._death)
-        return {
-            "state": self._state(kernel, journal),
-            "cursor": f"{self._edition}:{self._digest.number if self._digest else 0}",
-            "whole": is_whole,
-            **news,
-        }
-
-    def _follow(self, kernel: Kernel, journal: Journal | None) -> None:
         # The watchdog's account of a death reaches the journal a moment after the death.
         subject = (journal, journal and not journal.is_live and size_of(journal.path))
         if subject != self._subject:
-            self._subject, self._edition = subject, secrets.token_hex(4)
-            self._digest = Digest(journal.path) if journal and journal.is_live else None
-            report = _last_death(kernel, journal)
-            self._death = report if report and report.is_news else None
+            self._subject = subject
+            self._begin_edition(kernel, journal)
+            if journal and journal.is_live and size_of(journal.path) > _QUICKLY_READ:
+                return _preview(journal)
+        edition, _, number = cursor.partition(":")
+        is_whole = edition != self._edition or not number.isdecimal() or len(number) > 18
+        if self._digest:
+            self._digest.catch_up()
+            news = wire.changes(self._digest, 0 if is_whole else int(number))
+        else:
+            news = {"state": _why_untracked(kernel, journal)}
+        if is_whole and self._death:
+            news["death"] = wire.death(self._death)
+        cursor = f"{self._edition}:{self._digest.number if self._digest else 0}"
+        return {**news, "cursor": cursor, "whole": is_whole}
 
-    def _state(self, kernel: Kernel, journal: Journal | None) -> str:
-        if digest := self._digest:
-            return "off" if digest.number_of("end") == digest.number else "tracking"
-        if journal and journal.identity is None:
-            return "unreadable"
-        return "remote" if kernel.is_remote else "not-loaded"
+    def _begin_edition(self, kernel: Kernel, journal: Journal | None) -> None:
+        self._edition = secrets.token_hex(4)
+        self._digest = Digest(journal.path) if journal and journal.is_live else None
+        report = _last_death(kernel, journal)
+        self._death = report if report and report.is_news else None
 
 
 class Feeds:
@@ -76,6 +73,19 @@ class Feeds:
         """Also forgets the kernels that no longer run."""
         self._feeds = {key: feed for key, feed in self._feeds.items() if key in running}
         return self._feeds.setdefault(kernel_id, Feed())
+
+
+def _preview(journal: Journal) -> wire.Json:
+    """The end of a long journal, to open the panel with. Its empty cursor then fetches the rest."""
+    digest = Digest(journal.path)
+    digest.add(read_tail(journal.path))
+    return {**wire.changes(digest, 0), "cursor": "", "whole": True}
+
+
+def _why_untracked(kernel: Kernel, journal: Journal | None) -> str:
+    if journal and journal.identity is None:
+        return "unreadable"
+    return "remote" if kernel.is_remote else "not-loaded"
 
 
 def _last_death(kernel: Kernel, journal: Journal | None) -> PostMortem | None:

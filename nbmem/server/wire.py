@@ -27,8 +27,9 @@ _HEADLINE_LENGTH = 80
 
 
 def changes(digest: Digest, since: int) -> Json:
-    """Only the parts that entries after number `since` have changed."""
-    news: Json = {}
+    """The state, and only those parts that entries after number `since` have changed."""
+    is_off = digest.number_of("end") == digest.number
+    news: Json = {"state": "off" if is_off else "tracking"}
     if samples := [sample for sample in digest.samples if sample.number > since]:
         news["samples"] = list(map(_point, samples))
         news["gauges"] = _gauges(Status.from_dict(samples[-1].data))

@@ -81,6 +81,7 @@ def test_the_buttons_work_with_colabs_pins(chromium, colab_python, tmp_path):
         server.write_notebook("pinned.ipynb", [FIRST_CELL, *STORY])
         page.goto(f"{server.url}notebooks/pinned.ipynb?token={TOKEN}")
         page.wait_for_function("window.Jupyter?.notebook?.kernel?.widget_manager")
+        page.wait_for_function("Jupyter.notebook.kernel.info_reply.status === 'ok'")
         cells = page.locator(".code_cell")
 
         def run(*indices):

@@ -31,12 +31,15 @@ def write(identity, *entries):
 def test_a_long_day_is_sent_small_with_its_spike_and_then_only_its_news():
     writer, feed = long_day.write_long_day(store.folder(), "k", os.getpid()), Feed()
 
-    first = feed.poll(KERNEL, "")
+    preview = feed.poll(KERNEL, "")
+    first = feed.poll(KERNEL, preview["cursor"])
     writer.append([("sample", time.time(), long_day.sample(GIB))])
     writer.close()
     second = feed.poll(KERNEL, first["cursor"])
     third = feed.poll(KERNEL, second["cursor"])
 
+    assert preview["gauges"] == first["gauges"]
+    assert preview["runs"][-1] == first["runs"][-1]
     assert len(json.dumps(first)) < 250 * KIB
     assert first["run_count"] == long_day.RUNS
     assert {long_day.SPIKING_RUN, long_day.RUNS} <= {run["count"] for run in first["runs"]}

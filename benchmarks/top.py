@@ -26,10 +26,10 @@ from nbmem.kernel import culprits, explaining, session
 N = range(170)
 def tree(depth):
     return (tree(depth - 1), tree(depth - 1)) if depth else depth * 0.5
-def timed(call):
-    start = time.perf_counter()
+def timed(call, clock=time.perf_counter):
+    start = clock()
     call()
-    return time.perf_counter() - start
+    return clock() - start
 def find_culprits():
     now = session.current()
     culprits.find_culprits(now, now.holders, now.history[-1])
@@ -53,9 +53,10 @@ def measure_heap(folder, name, expression):
     notebook.run("found = sum(holder.ram for holder in nbmem.top() if holder.name == 'heap')")
     asked, found = notebook.last_record()["ram"], notebook.evaluate("found")
     notebook.run("len(heap);")
+    culprit = median_seconds(notebook, "find_culprits, time.thread_time")
     print(
         f"{name:36} top {median_seconds(notebook, 'nbmem.top'):.2f} s"
-        f"  culprit {median_seconds(notebook, 'find_culprits') * 1000:3.0f} ms"
+        f"  culprit {culprit * 1000:3.0f} ms of CPU"
         f"  extra RAM {(asked['peak'] - asked['before']) / MIB:3.0f} MiB"
         f"  size {found / MIB:4.0f} MiB of {(built['after'] - built['before']) / MIB:4.0f}"
     )

@@ -91,9 +91,9 @@ def _kept(kept: Kept, facts: TensorFacts) -> Finding:
 def _emptied(kept: Kept) -> list[Remedy]:
     if "`" in kept.name:  # a local, which goes with the error
         return []
-    code = f"{kept.name} = {kept.name}.item()" if kept.members == "sum" else f"{kept.name}.clear()"
-    cost = None if kept.members == "sum" else "its items are lost"
-    return [Remedy("And let go of what it has now.", code, cost=cost)]
+    if kept.members == "sum":
+        return [Remedy("Then detach the sum so far.", f"{kept.name} = {kept.name}.item()")]
+    return [Remedy(f"Then empty `{kept.name}`.", f"{kept.name}.clear()", cost="its items are lost")]
 
 
 def _model_too_large(facts: TensorFacts) -> Finding | None:

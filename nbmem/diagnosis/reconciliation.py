@@ -81,8 +81,8 @@ def ram_notes(facts: RamFacts) -> list[str]:
         )
     elif (rest := caches - gaps + unexplained) >= least and not facts.is_just_released:
         notes.append(
-            f"No holder has {format_size(rest)}: it is in allocators' caches, uncollected cycles "
-            "or native code. `%nbmem free` returns the first two."
+            f"{format_size(rest)} belongs to no holder: it is in allocators' caches, uncollected "
+            "cycles or native code. `%nbmem free` returns the first two."
         )
     return notes
 

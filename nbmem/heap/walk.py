@@ -6,26 +6,20 @@ the walk's own memory small. Wide containers are left until everything else is m
 sampled for as long as time allows.
 """
 
-import functools
-import gc
 import itertools
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
-from nbmem.heap import frames
 from nbmem.heap.crowds import Scan, in_random_order
 from nbmem.heap.layouts import Kind, Layouts
 from nbmem.heap.modules import Boundary
 from nbmem.heap.parts import Buffer, Crowd, Root
 from nbmem.model.sizes import KIB
 from nbmem.model.tally import RAM, USES
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 Key = int | tuple[str, int]
 """An object's id, or a buffer's place and address."""
@@ -314,23 +308,3 @@ _COMPOSITE, _ATOM, _IGNORED = Kind.COMPOSITE, Kind.ATOM, Kind.IGNORED
 
 def _length(task: _Queue | _Waiting) -> int:
     return task.crowd.length if isinstance(task, _Waiting) else 0
-
-
-def leaves_no_trace(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that walks: no collection runs, and no interrupt keeps its objects alive."""
-
-    @functools.wraps(function)
-    def walking(*arguments: P.args, **options: P.kwargs) -> T:
-        # The walk's allocations would set off collections, which are slow and run finalizers.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return function(*arguments, **options)
-        except BaseException as error:
-            frames.clear([entry.tb_frame for entry in frames.entries(error.__traceback__)])
-            raise
-        finally:
-            if was_collecting:
-                gc.enable()
-
-    return walking

@@ -6,14 +6,17 @@ one. Where it is not, the cell's source tells the likely from the unlikely.
 
 import enum
 import re
+import sys
 from time import thread_time
 
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.heap.parts import Root
+from nbmem.heap.static import is_a
 from nbmem.kernel import shell_caches
 from nbmem.kernel.cell_source import Authorship, effects_of
 from nbmem.kernel.holder_tracker import HolderTracker
 from nbmem.kernel.holders import record_ledger
+from nbmem.kernel.live.recognition import is_guards
 from nbmem.kernel.session import Session
 from nbmem.kernel.surveys import HolderMaker, take_ledger
 from nbmem.model.cells import CellRecord
@@ -21,6 +24,7 @@ from nbmem.model.holders import Growth
 from nbmem.model.sizes import MIB
 
 _LEAST_SECONDS = 0.05
+_AFTER_A_STOP_SECONDS = 0.5
 _SHARE_OF_CELL = 0.05
 _MOST_SECONDS = 1.6
 _MOST_PARSES = 10
@@ -40,7 +44,10 @@ class _Likelihood(enum.IntEnum):
 
 def seconds_for(record: CellRecord) -> float:
     """What a walk after this cell may take."""
-    return min(_MOST_SECONDS, max(_LEAST_SECONDS, record.seconds * _SHARE_OF_CELL))
+    error = vars(sys).get("last_value") if record.status == "error" else None
+    is_stopped = error is not None and (is_a(error, MemoryError) or is_guards(error))
+    least = _AFTER_A_STOP_SECONDS if is_stopped else _LEAST_SECONDS
+    return min(_MOST_SECONDS, max(least, record.seconds * _SHARE_OF_CELL))
 
 
 def find_culprits(

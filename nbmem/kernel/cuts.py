@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from nbmem.heap import frames
 from nbmem.heap.ledger import Account, Ledger
+from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
-from nbmem.heap.walk import leaves_no_trace
 from nbmem.kernel import roots, shell_caches
 from nbmem.kernel.session import Session
 from nbmem.kernel.surveys import COMMAND_SECONDS, take_ledger

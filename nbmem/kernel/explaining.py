@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.static import class_name
 from nbmem.kernel.live.recognition import Recognised, is_broken_pool, recognise
 from nbmem.kernel.session import Session
@@ -22,9 +23,8 @@ def explain_error(
     session: Session, error: BaseException, record: CellRecord | None
 ) -> Explanation | None:
     from nbmem.diagnosis.live_idle import as_repeat
-    from nbmem.heap.walk import leaves_no_trace
 
-    explanation = leaves_no_trace(_diagnose)(session, error, record)
+    explanation = _diagnose(session, error, record)
     last = session.last_explanation
     if explanation and record and last and _is_rerun(session, record, last):
         return as_repeat(explanation, last)
@@ -46,6 +46,7 @@ def explain(session: Session, error: str | BaseException | None) -> Explanation 
     return explain_error(session, error, None) or other
 
 
+@leaves_no_trace
 def _diagnose(
     session: Session, error: BaseException, record: CellRecord | None
 ) -> Explanation | None:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection
 from nbmem import frameworks
 from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, Ledger
+from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
 from nbmem.heap.paths import Marks, Path, mark, paths_to
 from nbmem.heap.spelling import resolve
-from nbmem.heap.walk import Key, Walk, leaves_no_trace
+from nbmem.heap.walk import Key, Walk
 from nbmem.kernel import shell_caches
 from nbmem.kernel.roots import Roots
 from nbmem.kernel.session import Session

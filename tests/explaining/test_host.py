@@ -41,6 +41,15 @@ def test_a_cross_join(nb):
     assert "1,000,000,000,000 rows" in merge["title"]
 
 
+def test_a_merge_that_the_guard_stops_half_way(nb):
+    pytest.importorskip("pandas")
+    nb.run("import pandas as pd; a = pd.DataFrame({'k': 0, 'x': range(4000)})")
+
+    explanation = nb.fail("%%memwatch --limit 400MB\nboth = a.merge(a, on='k')")
+
+    assert "16,000,000 rows" in finding(explanation, "exploding-merge")["title"]
+
+
 def test_an_accidental_broadcast(nb):
     nb.run("pred, y = np.ones((10**6, 1)), np.ones(10**6)")
 
@@ -144,6 +153,7 @@ def test_a_killed_worker_is_not_put_down_to_ram_without_evidence(nb):
         "raise RuntimeError('the printer is out of memory')",
         "raise RuntimeError('CUDA out of memory is what we hope to avoid')",
         "raise Exception('MemoryError')",
+        "import nbmem; nbmem.why('out of memory')",
         "{}['MemoryError: Unable to allocate 8.00 GiB']",
         "int('CUDA error: out of memory')",
         "open('std::bad_alloc')",

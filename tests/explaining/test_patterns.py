@@ -231,7 +231,9 @@ def test_the_model_that_a_rerun_is_about_to_replace(gpu_nb):
     gpu_nb.run(cell)
 
 
-@pytest.mark.parametrize("error", ["ValueError", "KeyboardInterrupt"])
+@pytest.mark.parametrize(
+    "error", ["KeyboardInterrupt", pytest.param("ValueError", marks=pytest.mark.exhaustive)]
+)
 def test_an_earlier_error_that_was_still_held(gpu_nb, error):
     gpu_nb.run(f"def train(stop):\n    work = block(9 * GIB)\n    if stop:\n        raise {error}")
     count = gpu_nb.run("train(True)", check=False).reply["execution_count"]

@@ -72,7 +72,21 @@ print(next(holder.ram for holder in nbmem.top() if holder.name == 'value'), grow
 """
 
 
-@pytest.mark.parametrize("case", VALUES)
+RARER = (
+    "masked array",
+    "array over bytes",
+    "dictionary",
+    "a small vocabulary",
+    "generator",
+    "deque",
+    "pandas index",
+)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in RARER)) for case in VALUES],
+)
 def test_a_size_is_what_the_process_grew_by(case, monkeypatch):
     library, expression = VALUES[case]
     pytest.importorskip(library or "numpy")
@@ -133,12 +147,14 @@ def test_a_list_is_not_robbed_by_its_loop_variable(nb):
 def test_mapped_files_and_untouched_pages_are_not_resident(nb):
     nb.run("np.save('data.npy', np.ones(10**7))")
     nb.run("mapped = np.load('data.npy', mmap_mode='r'); mapped.sum();")
+    nb.run("edited = np.load('data.npy', mmap_mode='c'); edited.sum(); edited[: 5 * 10**6] = 2")
     nb.run("zeros = np.zeros(10**8); zeros[:10**7] = 1")
 
     top = nb.top()
 
     assert top["mapped"]["ram"] < MIB
     assert top["mapped"]["not_resident"] == 80_000_000
+    assert top["edited"]["ram"] == pytest.approx(40_000_000, rel=0.05)
     assert top["zeros"]["ram"] == pytest.approx(80_000_000, rel=0.05)
 
 

@@ -103,7 +103,9 @@ def test_a_deep_structure_is_followed_to_its_end(nb, build):
     [
         "[i * 0.5 for i in range(5_000_000)]",
         "[[[i * 0.5 for i in range(170)] for _ in range(170)] for _ in range(170)]",
-        "[[i * 0.5 for i in range(1500)] for _ in range(3000)]",
+        pytest.param(
+            "[[i * 0.5 for i in range(1500)] for _ in range(3000)]", marks=pytest.mark.exhaustive
+        ),
         pytest.param("tree(21)", marks=pytest.mark.exhaustive),
     ],
 )
@@ -111,7 +113,7 @@ def test_millions_of_objects_are_estimated_in_little_memory(new_nb, expression):
     new_nb.run(
         "def tree(depth):\n    return (tree(depth - 1), tree(depth - 1)) if depth else depth * 0.5"
     )
-    new_nb.run("%nbmem top")
+    new_nb.run("%nbmem free")  # imports what `top` needs
     new_nb.run(f"heap = {expression}")
     grown = new_nb.last_record()["ram"]
 

@@ -1,5 +1,6 @@
 """Explains a GPU error from the allocator, the driver, the failing frames and the holders."""
 
+import math
 import os
 import sys
 from dataclasses import replace
@@ -202,19 +203,20 @@ def _root_of(kept: Kept) -> str:
 
 
 def _growth_left(records: list[CellRecord], index: int | None, least: int) -> dict[int, int]:
-    """A fall is set against the latest growth, which is most often what was undone."""
-    growths: list[tuple[int, int]] = []
-    for record in records:
-        change = next((gpu.growth or 0 for gpu in record.gpus if gpu.index == index), 0)
-        while change < 0 and growths:
-            count, size = growths.pop()
-            change += size
-            if change > 0:
-                growths.append((count, change))
-                change = 0
-        if change > 0 and record.execution_count:
-            growths.append((record.execution_count, change))
-    return {count: size for count, size in growths if size >= least}
+    """Each cell's growth lies on the ones before, and a fall undoes the latest first.
+
+    Going backwards, a cell keeps what is below the lowest level since. That also counts what a
+    button freed between cells.
+    """
+    left, lowest = {}, math.inf
+    for record in reversed(records):
+        for gpu in record.gpus:
+            if gpu.index == index and gpu.before is not None and gpu.after is not None:
+                size = int(min(lowest, gpu.after) - gpu.before)
+                if size >= least and record.execution_count:
+                    left[record.execution_count] = size
+                lowest = min(lowest, gpu.before, gpu.after)
+    return left
 
 
 def _public_facts(message: Message, failure: GpuFailure) -> dict[str, int]:

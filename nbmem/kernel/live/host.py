@@ -30,7 +30,7 @@ def explain_ram(
         ram,
         max(0, address_limit - session.memory().virtual) if address_limit else None,
         code.statement_at(code.user_sites[-1] if code.user_sites else None),
-        read_merge(code),
+        read_merge(code, ram.available),
         inventory.idle(code.names_in_use()),
         [holder for holder, _ in inventory.largest(0)],
         inventory.held_by_error.ram,

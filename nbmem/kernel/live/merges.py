@@ -9,11 +9,13 @@ from nbmem.kernel.live.failing_code import FailingCode, shape_of
 from nbmem.model.live import Merge, Operand
 
 _CHEAP_ROWS = 1_000_000
+_ROOM_FOR_A_ROW = 500
 _LONGEST_KEY = 40
 _PLAIN_KEYS = ("string", "integer", "floating", "boolean", "mixed-integer-float", "date", "empty")
 
 
-def read_merge(code: FailingCode) -> Merge | None:
+def read_merge(code: FailingCode, available: int) -> Merge | None:
+    """Counting takes RAM itself, and the failed merge has not yet given its own back."""
     in_pandas = [site for site in code.sites if "pandas" in site.code.co_filename]
     values = (site.local_names.get("self") for site in in_pandas)
     operation = next((value for value in values if _is_merge(value)), None)
@@ -22,12 +24,12 @@ def read_merge(code: FailingCode) -> Merge | None:
     # The outermost call has the user's own tables; deeper ones may have copies.
     outer = next((s.local_names for s in in_pandas if s.function in ("merge", "join")), {})
     stored = instance_dict(operation)
-    left = _operand(code, outer.get("left", outer.get("self", stored["left"])), "left")
-    right = _operand(code, outer.get("right", outer.get("other", stored["right"])), "right")
+    left = _operand(code, outer.get("left", outer.get("self", stored.get("left"))), "left")
+    right = _operand(code, outer.get("right", outer.get("other", stored.get("right"))), "right")
     if outer.get("how") == "cross":
         return Merge(left, right, (), left.shape[0] * right.shape[0], is_cross=True)
     keys = tuple(key for key in stored.get("right_on") or () if type(key) is str)
-    is_cheap = left.shape[0] + right.shape[0] <= _CHEAP_ROWS
+    is_cheap = left.shape[0] + right.shape[0] <= min(_CHEAP_ROWS, available // _ROOM_FOR_A_ROW)
     counted = libraries.attempt(_count_rows, stored) if is_cheap else None
     return Merge(left, right, keys, *(counted or (None, None)))
 

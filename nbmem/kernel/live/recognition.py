@@ -35,7 +35,8 @@ def is_broken_pool(error: BaseException) -> bool:
 
 
 def is_guards(error: BaseException) -> bool:
-    return module_of(type(error)).startswith("nbmem.")
+    is_ours = module_of(type(error)).startswith("nbmem.")
+    return is_ours and is_a(error, (MemoryError, KeyboardInterrupt))
 
 
 def _read(link: BaseException) -> Message | None:

@@ -21,7 +21,7 @@ def view(value: Holders | Holder) -> Card:
     remarks = []
     if rest := len(value) - len(shown):
         size = sum(h.ram + h.gpu for h in value) - sum(h.ram + h.gpu for h in shown)
-        remarks.append(f"{rest:,} more" + (f" hold {format_size(size)}." if size else "."))
+        remarks.append(f"{rest:,} more" + (f", with {format_size(size)}." if size else "."))
     if any(holder.estimated for holder in shown):
         remarks.append("~ marks an estimate, from a sample of the objects.")
     if remarks:
@@ -31,8 +31,13 @@ def view(value: Holders | Holder) -> Card:
 
 
 def _worth_showing(holders: Holders) -> list[Holder]:
-    """The largest, and the other names for them."""
-    weighty = [h for h in holders if h.ram + h.gpu + h.shared + h.not_resident >= MIB]
+    """The largest, and other names for arrays and tables; not all that merely reaches a model."""
+    weighty = [
+        holder
+        for holder in holders
+        if holder.ram + holder.gpu + holder.not_resident >= MIB
+        or (holder.shared >= MIB and holder.family in ("array", "table", "container", "model"))
+    ]
     return (weighty or list(holders))[:_ROWS]
 
 
@@ -73,7 +78,10 @@ def _shortened(name: str) -> str:
 
 def _what(holder: Holder) -> str:
     parts = [holder.description]
-    if holder.shared >= MIB and holder.shared_with:
+    is_telling = holder.kind != "traceback" and holder.shared >= max(
+        MIB, (holder.ram + holder.gpu) / 2
+    )
+    if is_telling and holder.shared_with:
         parts.append(f"shares {format_size(holder.shared)} with {as_label(holder.shared_with)}")
     if holder.not_resident >= MIB:
         parts.append(f"{format_size(holder.not_resident)} not resident")

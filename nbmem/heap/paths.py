@@ -45,6 +45,12 @@ class Path:
     estimated: bool
 
 
+class Search(NamedTuple):
+    paths: list[Path]
+    """Largest first."""
+    is_cut_short: bool
+
+
 class _Route(NamedTuple):
     node: int
     trail: Trail = None
@@ -104,8 +110,8 @@ def size_held(paths: Sequence[Path], marks: Marks) -> int:
     return min(marks.tally.size, shared + sum(path.alone.size for path in paths))
 
 
-def paths_to(marks: Marks, walk: Walk) -> list[Path]:
-    """Largest first. The walk must have wanted the marks, and kept its trails."""
+def paths_to(marks: Marks, walk: Walk) -> Search:
+    """The walk must have wanted the marks, and kept its trails."""
     graph = Graph(walk)
     found = (walk.by_key.get(key) for key in marks.types)
     nodes = [
@@ -141,7 +147,8 @@ def paths_to(marks: Marks, walk: Walk) -> list[Path]:
             what = describe(end, walk.layouts), length_of(end)
             is_estimate = any(map(graph.is_estimate, numbers))
             paths.append(Path(name, *whence, *what, holds, alone, is_estimate))
-    return sorted(paths, key=lambda path: -round(path.holds.size / _WORTH_A_PATH))
+    paths.sort(key=lambda path: -round(path.holds.size / _WORTH_A_PATH))
+    return Search(paths, any(node.is_cut_short for node in graph.nodes))
 
 
 def _extended(name: str, spelling: str) -> str:

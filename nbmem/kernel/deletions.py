@@ -47,7 +47,7 @@ def review(session: Session, deletion: Deletion, record: CellRecord) -> Finding 
     fall = -record.ram.growth - sum(gpu.growth or 0 for gpu in record.gpus)
     if marks.tally.size < least or (fall > marks.tally.size - least and fall > 0):
         return None
-    found = find_paths(session, marks, seconds_for(record) * 0.8)
+    found, _ = find_paths(session, marks, seconds_for(record) * 0.8)
     paths = [path for path in found if not _may_be_a_newcomer(path, deletion.effects, record)]
     if (held := size_held(paths, marks)) >= least:
         maker = HolderMaker(session)

@@ -158,7 +158,7 @@ def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> It
     for name, marks in large.items():
         maker = HolderMaker(session)
         is_missing = fall.ram + fall.live < marks.tally.size * 0.9
-        paths = find_paths(session, marks, COMMAND_SECONDS / len(large), libraries=is_missing)
+        paths, _ = find_paths(session, marks, COMMAND_SECONDS / len(large), libraries=is_missing)
         held = size_held(paths, marks)
         if held >= MIB:
             if session.holders:

@@ -98,17 +98,18 @@ def why(session: Session, name: str) -> Holders:
         if deleted is None:
             raise
         marks = deleted
+    paths, is_cut_short = find_paths(session, marks, COMMAND_SECONDS * 0.8)
+    notes = ["Time ran out before every object was seen: there may be more."] * is_cut_short
     maker, authorship = HolderMaker(session), _authorship(session)
     holders = [
-        maker.of_path(path, next(authorship.cells_binding(path.root), None))
-        for path in (find_paths(session, marks, COMMAND_SECONDS * 0.8) if marks.types else ())
+        maker.of_path(path, next(authorship.cells_binding(path.root), None)) for path in paths
     ]
     subject = f"the deleted {as_label(name)}" if deleted else as_label(name)
     if not holders:
         title = f"Nothing holds {subject} any more" if deleted else f"{subject} holds no memory"
-        return Holders((), title)
+        return Holders((), title, (), notes)
     title = f"What keeps the {format_size(marks.tally.size)} of {subject} alive"
-    return Holders(holders, title, (), _why_notes(holders))
+    return Holders(holders, title, (), [*_why_notes(holders), *notes])
 
 
 def _why_notes(holders: list[Holder]) -> list[str]:

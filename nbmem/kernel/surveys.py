@@ -8,7 +8,7 @@ from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
-from nbmem.heap.paths import Marks, Path, mark, paths_to
+from nbmem.heap.paths import Marks, Path, Search, mark, paths_to
 from nbmem.heap.spelling import resolve
 from nbmem.heap.walk import Key, Walk
 from nbmem.kernel import shell_caches
@@ -49,9 +49,7 @@ def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = 
 
 
 @leaves_no_trace
-def find_paths(
-    session: Session, marks: Marks, seconds: float, libraries: bool = True
-) -> list[Path]:
+def find_paths(session: Session, marks: Marks, seconds: float, libraries: bool = True) -> Search:
     roots = Roots(session)
     walk = Walk(roots.boundary, _clock_for(seconds), marks.types, keeps_trails=True)
     return paths_to(marks, _filled(walk, roots, seconds, libraries))

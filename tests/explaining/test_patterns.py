@@ -172,8 +172,8 @@ def test_predictions_collected_with_their_graphs(gpu_nb, cell, statement, code):
 
 
 def test_a_data_set_that_does_not_even_reach_the_model(gpu_nb):
-    gpu_nb.run("model = nn.Linear(2048, 2).cuda(); X = torch.ones(1, 2048).expand(3_000_000, -1)")
-    cell = "y = model(X.cuda())"
+    gpu_nb.run("model = nn.Linear(2048, 2).cuda(); X = block(2**32).view(-1, 2048)")
+    cell = "y = model(X.float())"
 
     explanation = gpu_nb.fail(cell)
 

@@ -14,7 +14,7 @@ layers = nn.ModuleList(
     nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(6)
 ).cuda()
 opt = torch.optim.AdamW(layers.parameters())
-x = torch.randn(64, 256, 512, device='cuda')
+x = torch.randn(160, 256, 512, device='cuda')
 
 def step(run, look=lambda: None):
     h = x.clone().requires_grad_()

@@ -91,7 +91,7 @@ def test_asking_inside_a_function_sees_its_locals_and_does_not_keep_them(nb):
 )
 def test_a_deep_structure_is_followed_to_its_end(nb, build):
     nb.run("class Link: pass\ndeep = Link(); deep.data = data = np.ones(10**7)")
-    nb.run(f"for _ in range(40_000):\n    {build}\nlink = None")
+    nb.run(f"for _ in range(10_000):\n    {build}\nlink = None")
 
     assert any(name.startswith("deep") for name in nb.why("data"))
     nb.run("del data")

@@ -11,7 +11,9 @@ from tests.rigs.notebook import Notebook
 
 
 @contextlib.contextmanager
-def kernel(*setup: str, python: str = sys.executable, launcher: Sequence = ()) -> Iterator[Notebook]:
+def kernel(
+    *setup: str, python: str = sys.executable, launcher: Sequence = ()
+) -> Iterator[Notebook]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         notebook = Notebook(folder, load=False, python=python, launcher=launcher)
         try:

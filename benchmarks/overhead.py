@@ -1,11 +1,9 @@
-"""What nbmem costs, with the guard on, beside a bare kernel: python -m benchmarks.overhead [PART...]"""
+"""What nbmem costs beside a bare kernel: python -m benchmarks.overhead [PART...]"""
 
 import statistics
 import sys
 import time
 from pathlib import Path
-
-
 
 from benchmarks.kernels import interleaved, kernel, print_table, round_trip
 from nbmem.model.sizes import MIB
@@ -126,7 +124,9 @@ def overshoot():
             for name, statement in loops.items():
                 excesses, speeds = [], []
                 for _ in range(7):
-                    source = f"%%memwatch --limit 1GiB\nrows = []\nwhile len(rows) < 3000: {statement}"
+                    source = (
+                        f"%%memwatch --limit 1GiB\nrows = []\nwhile len(rows) < 3000: {statement}"
+                    )
                     assert not notebook.run(source, check=False).ok
                     record = notebook.last_record()
                     rise = record["ram"]["peak"] - record["ram"]["before"]

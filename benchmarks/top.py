@@ -22,7 +22,9 @@ HEAPS = {
 }
 PRELUDE = """
 import time, nbmem
-from nbmem.kernel import culprits, explaining, session
+from nbmem.kernel.holding import culprits
+from nbmem.kernel.live import explaining
+from nbmem.kernel import session
 N = range(170)
 def tree(depth):
     return (tree(depth - 1), tree(depth - 1)) if depth else depth * 0.5

@@ -13,7 +13,7 @@ from nbmem.model.value import Format, Shown
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbmem.kernel.watch import Watch
+    from nbmem.kernel.tracking.watch import Watch
     from nbmem.model.cells import History
     from nbmem.model.checkup import Checkup
     from nbmem.model.explanation import Explanation
@@ -43,35 +43,39 @@ def history() -> History:
 
 def watch() -> Watch:
     """Measure a block, in a notebook or a script: `with nbmem.watch() as w: ...`; `w.record`."""
-    from nbmem.kernel.watch import Watch
+    from nbmem.kernel.tracking.watch import Watch
 
     return Watch()
 
 
 def top() -> Holders:
     """What holds memory, largest first."""
-    from nbmem.kernel import holders, session
+    from nbmem.kernel import session
+    from nbmem.kernel.holding import holders
 
     return holders.top(session.current())
 
 
 def why(name: str) -> Holders:
     """Every path that keeps the memory of `name` alive."""
-    from nbmem.kernel import holders, session
+    from nbmem.kernel import session
+    from nbmem.kernel.holding import holders
 
     return holders.why(session.current(), name)
 
 
 def free(*names: str, figures: bool = False, dry_run: bool = False) -> Freed:
     """Release caches and hidden holders, delete `names`, and measure what came back."""
-    from nbmem.kernel import freeing, session
+    from nbmem.kernel import session
+    from nbmem.kernel.holding import freeing
 
     return freeing.free(session.current(), names, figures=figures, dry_run=dry_run)
 
 
 def explain(error: str | BaseException | None = None) -> Explanation | None:
     """Explain an error or a pasted log; with no argument, the last memory error, if any."""
-    from nbmem.kernel import explaining, session
+    from nbmem.kernel import session
+    from nbmem.kernel.live import explaining
 
     return explaining.explain(session.current(), error)
 

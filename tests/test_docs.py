@@ -28,7 +28,9 @@ def test_links_lead_somewhere(page):
 def test_each_finding_code_has_a_section_and_is_in_the_index():
     source = "".join(path.read_text() for path in (ROOT / "nbmem").rglob("*.py"))
     codes = set(re.findall(r'Finding\(\s*(?:code=)?"([a-z-]+)"', source))
-    sections = {code for page in PAGES for code in re.findall(r"(?m)^### `(.*)`$", page.read_text())}
+    sections = {
+        code for page in PAGES for code in re.findall(r"(?m)^### `(.*)`$", page.read_text())
+    }
     indexed = set(re.findall(r"\[`([a-z-]+)`\]", (ROOT / "docs/findings.md").read_text()))
 
     assert len(codes) > 40

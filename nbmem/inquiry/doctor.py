@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from nbmem import messages
-from nbmem.diagnosis.account import ram_account
-from nbmem.diagnosis.machine import examine
+from nbmem.diagnosis.machine.account import ram_account
+from nbmem.diagnosis.machine.rules import examine
 from nbmem.inquiry.probing import probe_gpus
 from nbmem.model.checkup import CheckedGpu, Checkup, Gap
 from nbmem.model.findings import Slice

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from nbmem import messages
-from nbmem.diagnosis.reported import explain_message
+from nbmem.diagnosis.reported.explanation import explain_message
 from nbmem.inquiry.log_files import CellOutput
 from nbmem.model.explanation import Explanation
 

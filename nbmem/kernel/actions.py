@@ -31,7 +31,7 @@ def answer(action: Action, name: str = "") -> JSON:
 
 def perform(session: Session, action: Action, name: str = "") -> Card | None:
     """`top` has nothing to say: its result reaches the sidebar through the journal."""
-    from nbmem.kernel import freeing, holders
+    from nbmem.kernel.holding import freeing, holders
 
     try:
         match action:

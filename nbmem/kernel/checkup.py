@@ -4,10 +4,10 @@ import os
 import re
 import sys
 
-from nbmem.diagnosis.gpu_rules import LARGE_ON_CPU
+from nbmem.diagnosis.machine.gpu_rules import LARGE_ON_CPU
 from nbmem.inquiry.doctor import Doctor, Kernel
 from nbmem.inquiry.probing import ANNOUNCEMENT
-from nbmem.kernel import holders
+from nbmem.kernel.holding import holders
 from nbmem.kernel.session import Session
 from nbmem.model.checkup import Checkup
 from nbmem.model.machine import OnCpu

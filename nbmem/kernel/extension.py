@@ -4,10 +4,11 @@ import atexit
 import threading
 from typing import Any
 
-from nbmem.kernel import front_end, magics
+from nbmem.kernel import front_end
 from nbmem.kernel.faults import Boundary
+from nbmem.kernel.interface import magics
 from nbmem.kernel.session import Session, current
-from nbmem.kernel.tracker import Tracker
+from nbmem.kernel.tracking.tracker import Tracker
 from nbmem.model.postmortem import PostMortem
 
 _DISK_SECONDS = 1.5
@@ -63,7 +64,7 @@ def unload() -> None:
 def start_tracking(session: Session, for_one_cell: bool = False) -> None:
     if session.tracker is None and session.shell:
         with Boundary("preparing to look for holders"):
-            from nbmem.kernel.holder_tracker import HolderTracker
+            from nbmem.kernel.holding.holder_tracker import HolderTracker
 
             session.holders = session.holders or HolderTracker(session)
         tracker = Tracker(session, session.shell, for_one_cell)

@@ -6,8 +6,8 @@ from pathlib import Path
 from nbmem.inquiry.report_file import ReportFile
 from nbmem.inquiry.samples import samples_in, timeline
 from nbmem.journal.reader import read_entries
-from nbmem.kernel import holders
 from nbmem.kernel.faults import Boundary
+from nbmem.kernel.holding import holders
 from nbmem.kernel.session import Session
 from nbmem.model.holders import Holder
 from nbmem.model.report import FORMAT, Report, Sample

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbmem.journal import store
 from nbmem.kernel import front_end
-from nbmem.kernel.link import Link
-from nbmem.kernel.meter import Meter
 from nbmem.kernel.settings import NbMem
+from nbmem.kernel.tracking.link import Link
+from nbmem.kernel.tracking.meter import Meter
 from nbmem.model.gpus import CardReading, combine
 from nbmem.model.readings import ProcessMemory, Ram, Status
 from nbmem.system.limits import Limits
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from nbmem.journal.entries import Kind
-    from nbmem.kernel.holder_tracker import HolderTracker
-    from nbmem.kernel.tracker import Tracker
+    from nbmem.kernel.holding.holder_tracker import HolderTracker
+    from nbmem.kernel.tracking.tracker import Tracker
     from nbmem.model.cells import CellRecord
     from nbmem.model.explanation import Explanation
     from nbmem.model.life import Identity
@@ -110,7 +110,7 @@ class Session:
         self.link.send(protocol.Publish(kind, tuple(value) if is_sequence else value))
 
     def show(self, value: Shown) -> None:
-        from nbmem.kernel import output
+        from nbmem.kernel.interface import output
 
         output.show(self, value)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbmem.kernel import extension, reporting
-from nbmem.kernel.meter import Span
 from nbmem.kernel.session import current
-from nbmem.kernel.tracker import Tracker
+from nbmem.kernel.tracking.meter import Span
+from nbmem.kernel.tracking.tracker import Tracker
 from nbmem.model.cells import CellRecord
 from nbmem.model.life import RunningCell
 

@@ -58,11 +58,11 @@ def looked_up(series):
     return series
 
 def settled_size():
-    nbmem.kernel.freeing.free(nbmem.kernel.session.current(), [], only='caches')
+    nbmem.kernel.holding.freeing.free(nbmem.kernel.session.current(), [], only='caches')
     return psutil.Process().memory_info().rss - psutil.Process().memory_info().shared
 
 library, expression = sys.argv[1:]
-exec(f'import nbmem.kernel.freeing, {library or "sys"}')
+exec(f'import nbmem.kernel.holding.freeing, {library or "sys"}')
 if library == 'pyarrow':
     pyarrow.array(['the first conversion imports pandas'])
 before = settled_size()

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from nbmem import frameworks
-from nbmem.kernel.meter import Meter
+from nbmem.kernel.tracking.meter import Meter
 from nbmem.model.gpus import PoolReading
 from nbmem.model.sizes import MIB
 from nbmem.system.process import HAS_PROC

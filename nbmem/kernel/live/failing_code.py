@@ -15,7 +15,7 @@ from nbmem.heap import frames, libraries
 from nbmem.heap.modules import is_library_file
 from nbmem.heap.spelling import resolve
 from nbmem.heap.static import built_in, class_dict, is_a, module_of
-from nbmem.kernel import cell_source
+from nbmem.kernel.holding import cell_source
 from nbmem.model.errors import BadInput
 from nbmem.model.live import Operand, Statement
 

@@ -9,12 +9,12 @@ from typing import Any
 from nbmem import frameworks
 from nbmem.diagnosis.cause_findings import cause_findings, failure_figures
 from nbmem.diagnosis.causes import GpuFailure, divide, rank_causes
-from nbmem.diagnosis.live_gpu import GpuFacts, gpu_findings
-from nbmem.diagnosis.live_tensors import TensorFacts
-from nbmem.diagnosis.reported import explain_message
+from nbmem.diagnosis.live.gpu import GpuFacts, gpu_findings
+from nbmem.diagnosis.live.tensors import TensorFacts
+from nbmem.diagnosis.reported.explanation import explain_message
 from nbmem.frameworks import cuda_driver
 from nbmem.heap import libraries
-from nbmem.kernel import holders, shell_caches
+from nbmem.kernel.holding import holders, shell_caches
 from nbmem.kernel.live.failing_code import FailingCode
 from nbmem.kernel.live.inventory import Inventory
 from nbmem.kernel.session import Session

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nbmem.heap.describe import first_members, length_of
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.static import attributes, is_a, module_of
-from nbmem.kernel import cell_source
+from nbmem.kernel.holding import cell_source
 from nbmem.kernel.live.failing_code import FailingCode, shape_of
 from nbmem.kernel.live.models import is_model
 from nbmem.model.live import Kept, KeptSort

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from nbmem.diagnosis import live_host
-from nbmem.diagnosis.reported import explain_message
+from nbmem.diagnosis.live import host as rules
+from nbmem.diagnosis.reported.explanation import explain_message
 from nbmem.kernel.live.failing_code import FailingCode
 from nbmem.kernel.live.inventory import Inventory
 from nbmem.kernel.live.merges import read_merge
@@ -25,7 +25,7 @@ def explain_ram(
         return replace(explain_message(message), title="RAM ran out")
     ram, address_limit = session.status().ram, host.read_address_limit(ROOT)
     inventory = Inventory(session, error, RAM)
-    facts = live_host.HostFacts(
+    facts = rules.HostFacts(
         message,
         ram,
         max(0, address_limit - session.memory().virtual) if address_limit else None,
@@ -36,7 +36,7 @@ def explain_ram(
         inventory.held_by_error.ram,
         message.origin == "nbmem",
     )
-    findings = live_host.host_findings(facts)
+    findings = rules.host_findings(facts)
     # Beside a request many times its size, how RAM divides up is beside the point.
     is_close = (facts.requested or 0) <= ram.limit
     return Explanation(
@@ -45,13 +45,13 @@ def explain_ram(
         "RAM ran out",
         message.facts | {"ram_total": ram.limit, "process_used": ram.used},
         findings=findings,
-        figures=live_host.host_figures(facts),
+        figures=rules.host_figures(facts),
         divisions=(Division(f"RAM: {format_size(ram.limit)}", ram.slices()),) if is_close else (),
     )
 
 
 def explain_shared_memory(message: Message) -> Explanation:
-    finding = live_host.full_shared_memory(message, host.read_shared_memory(ROOT))
+    finding = rules.full_shared_memory(message, host.read_shared_memory(ROOT))
     findings = tuple(filter(None, [finding]))
     return Explanation(
         message.kind, message.origin, "Shared memory ran out", message.facts, (), findings
@@ -64,7 +64,7 @@ def explain_kill(
     if message.topic not in ("worker-killed", "sigkill"):
         return replace(explain_message(message), title="A process was killed")
     peak = record.tree_peak if record else None
-    finding = live_host.killed_worker(message, session.status().ram, peak, kills)
+    finding = rules.killed_worker(message, session.status().ram, peak, kills)
     return Explanation(
         "oom_kill", message.origin, "A worker was killed", message.facts, (), (finding,)
     )

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 
 from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, Ledger
-from nbmem.kernel import holders
-from nbmem.kernel.roots import label_of
+from nbmem.kernel.holding import holders
+from nbmem.kernel.holding.roots import label_of
+from nbmem.kernel.holding.surveys import walk_after_error
 from nbmem.kernel.session import Session
-from nbmem.kernel.surveys import walk_after_error
 from nbmem.model.explanation import Division
 from nbmem.model.findings import Role, Slice
 from nbmem.model.holders import Holder, in_words

@@ -9,7 +9,7 @@ from typing import Any
 from nbmem.heap.describe import first_members
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.static import class_name, instance_dict, is_a
-from nbmem.kernel import cell_source
+from nbmem.kernel.holding import cell_source
 from nbmem.kernel.live.failing_code import FailingCode, Site, paths_read_in, shape_of
 from nbmem.model.live import Batch, Optimizer, Stage, Work
 

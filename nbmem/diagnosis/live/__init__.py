@@ -1,0 +1,1 @@
+"""Findings for a memory error that the kernel saw happen."""

@@ -1,0 +1,1 @@
+"""Findings for a memory error that is known only from text."""

@@ -1,0 +1,1 @@
+"""What holds memory in a shell, and letting go of it."""

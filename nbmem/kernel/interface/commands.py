@@ -1,0 +1,71 @@
+"""What each `%nbmem` command does."""
+
+import argparse
+
+import nbmem
+from nbmem import options
+from nbmem.kernel import extension
+from nbmem.kernel.interface import output
+from nbmem.kernel.session import Session
+from nbmem.model.errors import BadInput
+
+
+def run(session: Session, line: str, body: str | None) -> None:
+    args = _parse(session, line)
+    if body is not None and args.command != "explain":
+        raise BadInput("only %%nbmem explain takes a cell; use %nbmem for the rest")
+    result = _perform(session, args, body)
+    if isinstance(result, str):
+        output.say(session, result)
+    elif result is not None:
+        output.show(session, result)
+
+
+def _parse(session: Session, line: str) -> argparse.Namespace:
+    command, _, rest = line.strip().partition(" ")
+    # A path such as results['a b'] is Python, not shell words.
+    if command == "why" and rest.strip():
+        return argparse.Namespace(command="why", name=rest.strip())
+    if command == "report" and session.shell:
+        line = session.shell.var_expand(line)
+    return options.magic_parser().parse_args(options.split(line))
+
+
+def _perform(session: Session, args: argparse.Namespace, body: str | None) -> object:
+    match args.command:
+        case "history":
+            return nbmem.history()
+        case "top":
+            return nbmem.top()
+        case "why":
+            return nbmem.why(args.name)
+        case "free":
+            names = [name for word in args.names for name in word.split(",") if name]
+            return nbmem.free(*names, figures=args.figures, dry_run=args.dry_run)
+        case "explain":
+            return nbmem.explain(body) or "There has been no memory error in this kernel."
+        case "postmortem":
+            return nbmem.postmortem() or "No death is on record for this notebook's last kernel."
+        case "doctor":
+            return nbmem.doctor(probe=args.probe)
+        case "dashboard":
+            from nbmem.kernel.interface import dashboard
+
+            dashboard.show(session)
+            return None
+        case "report":
+            from nbmem.kernel import reporting
+
+            return f"Wrote `{reporting.write(session, args.file)}`."
+        case "guard":
+            session.settings.guard = args.mode or session.settings.guard
+            if session.tracker is None:
+                return "Tracking is off, and the guard with it. `%nbmem on` resumes both."
+            return session.tracker.guard.describe()
+        case "on":
+            extension.start_tracking(session)
+            return "nbmem is tracking cells."
+        case "off":
+            extension.stop_tracking(session)
+            return "nbmem is off until `%nbmem on`. The history is kept."
+    return nbmem.status()

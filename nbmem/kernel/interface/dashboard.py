@@ -1,0 +1,182 @@
+"""`%nbmem dashboard`: the sidebar's views from core ipywidgets, for front ends that have none."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets
+
+from nbmem import render
+from nbmem.journal.latest import latest_status
+from nbmem.kernel import actions, front_end
+from nbmem.kernel.faults import Boundary
+from nbmem.kernel.holding import holders
+from nbmem.kernel.interface import buttons
+from nbmem.kernel.session import Session
+from nbmem.model.holders import Holder, as_label
+from nbmem.render import glance
+from nbmem.render.blocks import Card, Prose
+
+_LIVE_SECONDS = 0.5
+_MAX_HOLDERS = 6
+
+_REFRESHING = Boundary("refreshing the dashboard")
+
+_shown: "Dashboard | None" = None
+
+
+def show(session: Session) -> None:
+    """A new dashboard replaces the last, so that only one is kept fresh."""
+    global _shown
+    if not front_end.has_widgets(session.shell):
+        session.show(session.status())
+        return
+    if _shown:
+        _shown.close()
+    _shown = Dashboard(session, session.shell)
+    # The text is what remains in a saved notebook.
+    buttons.display_widget(_shown.box, render.to_text(session.status()))
+
+
+class Dashboard:
+    def __init__(self, session: Session, shell: Any) -> None:
+        self._session = session
+        self._shell = shell
+        self._stopped = threading.Event()
+        self._picker = HolderPicker(self._act)
+        self._gauges, self._outcome, self._cells, self._holders = (_html() for _ in range(4))
+        row = [
+            _button("Free memory", lambda: self._act("free"), "primary"),
+            _button("Collect garbage", lambda: self._act("gc")),
+            _button("Empty caches", lambda: self._act("caches")),
+            _button("Refresh", lambda: self._act("top")),
+        ]
+        parts = [self._gauges, _row(row), self._outcome, self._cells, self._holders]
+        self.box = ipywidgets.VBox([*parts, self._picker.box], layout={"max_width": "760px"})
+        self._refresh(with_holders=True)
+        self._shell.events.register("post_run_cell", self._after_cell)
+        # Colab does not show what a thread sends.
+        if not front_end.is_colab(self._shell):
+            threading.Thread(target=self._follow, name="nbmem-dashboard", daemon=True).start()
+
+    def close(self) -> None:
+        self._stop()
+        buttons.close_widget(self.box)
+
+    def _stop(self) -> None:
+        if not self._stopped.is_set():
+            self._stopped.set()
+            self._shell.events.unregister("post_run_cell", self._after_cell)
+
+    def _after_cell(self, result: object) -> None:
+        tracker, history = self._session.tracker, self._session.history
+        with _REFRESHING:
+            if tracker is None:
+                self._stop()
+                _say(self._outcome, "Tracking is off. `%nbmem on`, then `%nbmem dashboard` again.")
+            elif tracker.open_cell is None:  # else this was a nested cell, or a subshell's
+                self._refresh(with_holders=bool(history and glance.badge(history[-1])))
+
+    def _follow(self) -> None:
+        """Only while a cell runs: messages from an idle kernel would keep it from being culled."""
+        while not self._stopped.wait(_LIVE_SECONDS):
+            tracker = self._session.tracker
+            if tracker and tracker.open_cell:
+                with _REFRESHING:
+                    # From the journal, since the cell's hooks must find the watchdog free.
+                    status = latest_status(self._session.journal)
+                    if status and tracker.open_cell:
+                        self._gauges.value = render.to_html(status)
+
+    def _refresh(self, with_holders: bool) -> None:
+        session = self._session
+        if with_holders:
+            largest = [h for h in holders.top(session)[:_MAX_HOLDERS] if glance.is_weighty(h)]
+            self._holders.value = render.to_html(glance.holders_card(largest))
+            self._picker.offer(largest)
+        self._cells.value = render.to_html(glance.cells_card(list(session.history)))
+        self._gauges.value = render.to_html(session.status())
+
+    def _act(self, action: actions.Action, name: str = "") -> None:
+        answer = self._picker.answer if name else self._outcome
+
+        def perform() -> None:
+            with Boundary("acting on a click"):
+                card = None if action == "top" else actions.perform(self._session, action, name)
+                self._refresh(with_holders=action != "why")
+                answer.value = render.to_html(card) if card else ""
+
+        tracker = self._session.tracker
+        is_busy = tracker and tracker.open_cell
+        _say(answer, "Waiting for the running cell to finish." if is_busy else "Working…")
+        buttons.on_main_thread(self._session, perform)
+
+
+class HolderPicker:
+    """Chooses a holder, to ask why it is held, or to delete it after a second click."""
+
+    def __init__(self, act: Callable[[actions.Action, str], None]) -> None:
+        self.answer = _html()
+        self._act = act
+        self._deletable: set[str] = set()
+        self._doomed = ""
+        self._choice = ipywidgets.Dropdown(layout={"width": "220px", "margin": "2px 6px 2px 0"})
+        self._choice.observe(lambda _: self._on_choice(), "value")
+        self._delete = _button("Delete…", self._ask)
+        why = _button("Why is it held?", lambda: act("why", self._choice.value))
+        self._controls = _row([self._choice, why, self._delete])
+        self._question = _row(
+            [_button("Yes, delete", self._confirm, "danger"), _button("Keep", self._keep)]
+        )
+        _set_shown(self._question, False)
+        self.box = ipywidgets.VBox([self._controls, self.answer, self._question])
+
+    def offer(self, largest: Sequence[Holder]) -> None:
+        names, chosen = tuple(h.name for h in largest if glance.is_path(h)), self._choice.value
+        self._deletable = {holder.name for holder in largest if glance.is_deletable(holder)}
+        if names != self._choice.options:
+            self._choice.options = names
+            self._choice.value = chosen if chosen in names else next(iter(names), None)
+        _set_shown(self._controls, bool(names))
+        self._on_choice()
+
+    def _on_choice(self) -> None:
+        self._delete.disabled = self._choice.value not in self._deletable
+
+    def _ask(self) -> None:
+        self._doomed = self._choice.value
+        cost = "Cached outputs and old errors go with it, and it cannot be undone."
+        _say(self.answer, f"Delete {as_label(self._doomed)}? {cost}")
+        _set_shown(self._question, True)
+
+    def _keep(self) -> None:
+        self._doomed = self.answer.value = ""
+        _set_shown(self._question, False)
+
+    def _confirm(self) -> None:
+        if name := self._doomed:  # a double click sends this twice
+            self._keep()
+            self._act("delete", name)
+
+
+def _html() -> Any:
+    return ipywidgets.HTML(layout={"margin": "0"})
+
+
+def _say(widget: Any, text: str) -> None:
+    widget.value = render.to_html(Card([Prose(text)]))
+
+
+def _button(label: str, on_click: Callable[[], None], style: str = "") -> Any:
+    layout = {"width": "auto", "margin": "2px 6px 2px 0"}
+    button = ipywidgets.Button(description=label, button_style=style, layout=layout)
+    button.on_click(lambda _: on_click())
+    return button
+
+
+def _row(children: list[Any]) -> Any:
+    return ipywidgets.HBox(children, layout={"flex_flow": "row wrap"})
+
+
+def _set_shown(widget: Any, is_shown: bool) -> None:
+    widget.layout.display = None if is_shown else "none"

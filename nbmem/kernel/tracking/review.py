@@ -1,0 +1,148 @@
+"""After a cell: raise its flags, explain its error, and show what matters."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nbmem.kernel.faults import Boundary
+from nbmem.model.sizes import MIB
+
+if TYPE_CHECKING:
+    from nbmem.kernel.interface.memwatch import Memwatch
+    from nbmem.kernel.session import Session
+    from nbmem.model.cells import CellRecord
+    from nbmem.model.explanation import Explanation
+    from nbmem.model.findings import Finding
+    from nbmem.model.guard import Alarm
+    from nbmem.model.holders import Growth
+
+_MAX_STREAKS = 200
+
+_FLAGGING = Boundary("flagging a cell")
+_WALKING = Boundary("looking for what holds memory")
+_EXPLAINING = Boundary("explaining an error")
+_SHOWING = Boundary("showing a result")
+
+
+class Review:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._streaks: dict[str, tuple[CellRecord, ...]] = {}
+        """The latest runs of each cell that kept something on all of them."""
+        self._previous: CellRecord | None = None
+        self._workers = 0
+
+    def conclude(
+        self,
+        record: CellRecord,
+        error: BaseException | None,
+        alarm: Alarm | None,
+        memwatch: Memwatch | None,
+    ) -> CellRecord:
+        flags: tuple[Finding, ...] = ()
+        explanation = None
+        with _FLAGGING:
+            flags = self._flags(record)
+        with _WALKING:
+            if self._session.holders and (held := self._session.holders.after_cell(record)):
+                flags += (held,)
+        if error is not None:
+            with _EXPLAINING:
+                explanation = self._explain(record, error, alarm)
+        if alarm and not (explanation and alarm.strike):
+            from nbmem.diagnosis.guard import alarm_finding
+
+            if alarm.strike:  # the cell swallowed it
+                flags += (alarm_finding(alarm),)
+            else:  # a warning, which was shown when it came
+                record = replace(record, findings=(alarm_finding(alarm),))
+        if flags or explanation:
+            found = explanation.findings if explanation else ()
+            record = replace(record, findings=(*found, *flags, *record.findings))
+        if flags or explanation or memwatch:
+            with _SHOWING:
+                record = self._show(record, flags, explanation, memwatch)
+        return record
+
+    def _flags(self, record: CellRecord) -> tuple[Finding, ...]:
+        previous, self._previous = self._previous, record
+        key = record.cell_id or record.source
+        earlier_runs = self._streaks.pop(key, ())
+        workers_before, self._workers = self._workers, self._session.meter.workers()
+        if not _has_moved(record, workers_before):
+            return ()
+        from nbmem.diagnosis import flags
+
+        settings = self._session.settings
+        runs = (*earlier_runs[-settings.rerun_count :], record)
+        self._streaks[key] = runs
+        if len(self._streaks) > _MAX_STREAKS:
+            del self._streaks[next(iter(self._streaks))]
+        room = self._session.limits.read(record.ram.after + self._workers)
+        thresholds = flags.Thresholds(
+            *[getattr(settings, name) for name in flags.Thresholds._fields]
+        )
+        facts = flags.CellFacts(
+            runs,
+            previous,
+            (workers_before, self._workers),
+            self._session.meter.passing_files,
+            room,
+            thresholds,
+        )
+        if not flags.raise_flags(facts, None):
+            return ()
+        return flags.raise_flags(facts, self._culprits(record))
+
+    def _culprits(self, record: CellRecord) -> tuple[Growth, ...]:
+        with _WALKING:
+            if self._session.holders:
+                return self._session.holders.culprits(record)
+        return ()
+
+    def _explain(
+        self, record: CellRecord, error: BaseException, alarm: Alarm | None
+    ) -> Explanation | None:
+        explanation = None
+        with _EXPLAINING:
+            from nbmem.kernel.live import explaining
+
+            if explaining.is_memory_error(error):
+                explanation = explaining.explain_error(self._session, error, record)
+        if alarm and alarm.strike:
+            from nbmem.diagnosis.guard import explain_stop
+            from nbmem.kernel.holding import freeing
+            from nbmem.kernel.tracking import guard
+
+            if guard.is_stop(error):
+                line = guard.line_in_cell(error, self._session.shell)
+                explanation = explain_stop(alarm, record, line, self._culprits(record), explanation)
+                freeing.release_frames(error)
+        if explanation:
+            self._session.last_explanation = explanation
+            self._session.publish("explanation", explanation)
+        return explanation
+
+    def _show(
+        self,
+        record: CellRecord,
+        flags: tuple[Finding, ...],
+        explanation: Explanation | None,
+        memwatch: Memwatch | None,
+    ) -> CellRecord:
+        from nbmem.kernel.interface import output
+
+        if explanation:
+            output.show(self._session, explanation)
+        if memwatch:
+            return memwatch.report(record, () if explanation else flags)
+        if not explanation and self._session.settings.show_flags:
+            output.show_flags(self._session, flags)
+        return record
+
+
+def _has_moved(record: CellRecord, workers_before: int) -> bool:
+    if max(record.ram.peak, (record.tree_peak or 0) - workers_before) - record.ram.before >= MIB:
+        return True
+    return any((gpu.peak or 0) - (gpu.before or 0) >= MIB for gpu in record.gpus)

@@ -68,7 +68,7 @@ export class Monitor {
     const before = watch?.record;
     await watch?.poll();
     this.changed.emit();
-    if (before?.cursor && watch.death && watch.death.time !== before.death?.time) {
+    if (before?.cursor && watch?.death && watch.death.time !== before.death?.time) {
       this.died.emit();
     }
   }

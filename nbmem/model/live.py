@@ -73,6 +73,8 @@ class Batch:
     """The data set's name within that call."""
     setting: str | None = None
     """The variable that has the batch size."""
+    passed_by: str | None = None
+    """Where that variable is a parameter: the statement that called its function."""
     loader: str | None = None
     """The statement that made the loader which the failing loop reads."""
     is_result_used: bool = False

@@ -199,6 +199,20 @@ def test_a_loaders_batch_size_is_changed_where_the_loader_is_made(gpu_nb):
     gpu_nb.retry("train(loader)")
 
 
+def test_a_batch_size_that_is_passed_to_a_function(gpu_nb):
+    gpu_nb.run("""
+        model = mlp(1024, 40); opt = torch.optim.Adam(model.parameters())
+        def train(batch_size, steps):
+            for _ in range(steps):
+                model(torch.ones(batch_size, 1024, device='cuda')).sum().backward(); opt.step()
+    """)
+
+    remedy = first(gpu_nb.fail("train(131_072, 2)"), "batch-too-large")["remedies"][0]
+
+    assert remedy["code"].startswith("train(")
+    gpu_nb.retry("train(131_072, 2)", "train(131_072, 2)", remedy)
+
+
 def test_earlier_runs_are_freed_in_one_click(gpu_nb):
     gpu_nb.run("keep = block(GIB // 8)")
     run = """

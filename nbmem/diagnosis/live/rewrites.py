@@ -83,6 +83,14 @@ def with_argument(statement: str, keyword: str, value: str) -> str | None:
     return None
 
 
+def with_number(statement: str, old: int, new: int) -> str | None:
+    """`train(64)` to `train(16)`, if the number stands there only once."""
+    tree = _parse(statement)
+    constants = (n for n in (ast.walk(tree) if tree else ()) if isinstance(n, ast.Constant))
+    places = [node for node in constants if node.value == old]
+    return _changed(statement, places[0], lambda _: str(new)) if len(places) == 1 else None
+
+
 def with_call_before(statement: str, methods: tuple[str, ...], call: str) -> str | None:
     """`Net().cuda()` to `Net().half().cuda()`."""
     for method in methods:

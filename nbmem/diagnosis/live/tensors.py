@@ -211,17 +211,24 @@ def _batch(facts: TensorFacts, work: Work) -> Finding | None:
     if not batch or not (rows := _rows_that_fit(facts, work, batch)):
         return None
     cost = None if work.is_inference else f"accumulate {batch.rows // rows} batches to train alike"
-    setting = batch.setting and f"{batch.setting} = {rows}"
-    loader = batch.loader and rewrites.with_argument(
-        batch.loader, "batch_size", batch.setting or str(rows)
-    )
-    code = "\n".join(filter(None, [setting, loader])) or None
     text = f"A batch of about {rows:,} would fit (an estimate)."
-    remedy = Remedy(text, code, _saving(facts, batch, rows), cost)
+    if batch.passed_by is not None:
+        text += f" Pass it as `{batch.setting}`."
+    remedy = Remedy(text, _with_batch_size(batch, rows), _saving(facts, batch, rows), cost)
     how_far = f"the forward pass was {work.progress:.0%} done" if work.progress < 1 else "it failed"
     evidence = f"Its activations had taken {format_size(facts.activations)} when {how_far}."
     title = f"A batch of {batch.rows:,} is too large"
     return Finding("batch-too-large", title, (evidence,), (remedy,), "error")
+
+
+def _with_batch_size(batch: Batch, rows: int) -> str | None:
+    if batch.passed_by is not None:  # assigning a global would not reach a parameter
+        return rewrites.with_number(batch.passed_by, batch.rows, rows)
+    setting = batch.setting and f"{batch.setting} = {rows}"
+    loader = batch.loader and rewrites.with_argument(
+        batch.loader, "batch_size", batch.setting or str(rows)
+    )
+    return "\n".join(filter(None, [setting, loader])) or None
 
 
 def _rows_that_fit(facts: TensorFacts, work: Work, batch: Batch) -> int | None:

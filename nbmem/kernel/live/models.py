@@ -1,6 +1,7 @@
 """The PyTorch model, optimizer and batch of the failing code."""
 
 import ast
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -167,11 +168,22 @@ def _batch(
     whole = [(path, value) for path, value in named if (shape_of(value) or (0,))[0] == rows]
     data_set = _data_set(code, rows) if whole and not setting else None
     if data_set is None or call is None:
-        return Batch(rows, setting=setting, loader=_loader_statement(code, rows, inputs))
+        passed_by, loader = _passed_by(code, caller, setting), _loader_statement(code, rows, inputs)
+        return Batch(rows, setting=setting, passed_by=passed_by, loader=loader)
     argument = ast.unparse(whole[0][0]) if len(whole) == 1 else None
     return Batch(
         rows, data_set, caller.text_of(call), argument, is_result_used=_is_result_used(caller, call)
     )
+
+
+def _passed_by(code: FailingCode, caller: Site, name: str | None) -> str | None:
+    count = caller.code.co_argcount + caller.code.co_kwonlyargcount
+    if name not in caller.code.co_varnames[:count]:
+        return None
+    if caller.global_names.get(name) is caller.local_names.get(name):
+        return None  # most likely that global was passed
+    calls = (outer for outer, inner in itertools.pairwise(code.user_sites) if inner is caller)
+    return next((site.text_of(site.statement) for site in calls), "")
 
 
 def _inputs(code: FailingCode, model: object) -> Iterator[object]:

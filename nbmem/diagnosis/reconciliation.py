@@ -25,6 +25,8 @@ class RamFacts:
     """Mapped code, and what starting up and importing took."""
     in_arenas: int
     """The gaps between Python's small objects."""
+    in_tensorflow: int
+    """The most that TensorFlow's CPU pool may have kept."""
     in_caches: int
     """The most that malloc and Arrow's pool may have kept."""
     is_just_released: bool
@@ -33,7 +35,8 @@ class RamFacts:
 
 
 def divide_ram(facts: RamFacts) -> Division:
-    caches = facts.in_arenas + (0 if facts.is_just_released else facts.in_caches)
+    releasable = 0 if facts.is_just_released else facts.in_caches
+    caches = facts.in_arenas + facts.in_tensorflow + releasable
     slices = _shared_out(
         facts.resident,
         ("variables", facts.variables, "own"),
@@ -71,6 +74,11 @@ def ram_notes(facts: RamFacts) -> list[str]:
             f"{format_size(gaps)} is free, but lies between small objects that are still in use. "
             "Python reuses it for other small objects; only a restart returns it to the system."
         )
+    if (pooled := min(caches - gaps, facts.in_tensorflow)) >= _WORTH_A_NOTE:
+        notes.append(
+            f"{format_size(pooled)} is free, but stays in TensorFlow's pool for its next tensors. "
+            "Only a restart returns it; with `TF_ENABLE_ONEDNN_OPTS=0` there is no such pool."
+        )
     if unexplained >= least and facts.is_cut_short:
         notes.append("Time ran out before every object was seen: sizes marked ~ may be too low.")
     elif unexplained >= least and facts.is_just_released:
@@ -79,7 +87,7 @@ def ram_notes(facts: RamFacts) -> list[str]:
             "cache gives it back. Unless deleting a native library's objects releases it, only a "
             "restart will."
         )
-    elif (rest := caches - gaps + unexplained) >= least and not facts.is_just_released:
+    elif (rest := caches - gaps - pooled + unexplained) >= least and not facts.is_just_released:
         notes.append(
             f"{format_size(rest)} belongs to no holder: it is in allocators' caches, uncollected "
             "cycles or native code. `%nbmem free` returns the first two."

@@ -31,7 +31,23 @@ def test_tensorflow_tensors_variables_and_models(new_nb):
     assert {name: size_of(top[name]) for name in expected} == pytest.approx(expected, rel=0.05)
     assert top["tensor"]["description"] == "EagerTensor (1000, 25000) float32"
     assert top["flat"]["ram"] < MIB
-    assert new_nb.free("'tensor', 'flat'")["ram"] > 90e6 or top["tensor"]["gpu"]
+
+
+@needs("tensorflow")
+@pytest.mark.parametrize("onednn", [0, 1])
+def test_tensorflows_ram_comes_back_or_its_pool_is_named(new_nb, onednn):
+    new_nb.run(f"""
+        import os; os.environ.update(TF_ENABLE_ONEDNN_OPTS='{onednn}', CUDA_VISIBLE_DEVICES='')
+        import tensorflow as tf
+        tensor = tf.random.uniform((1000, 50_000))
+    """)
+    before = new_nb.resident()
+
+    text = new_nb.run("%nbmem free tensor").text
+
+    has_returned = before - new_nb.resident() > 180e6
+    assert has_returned != ("stays in TensorFlow's pool" in text)
+    assert has_returned or onednn
 
 
 @needs("jax")

@@ -160,6 +160,7 @@ def _ram_facts(session: Session, ledger: Ledger) -> RamFacts:
         _owned(a for a in ledger.accounts if a.kind != "variable").ram,
         memory.mapped_files + started,
         free_lists.in_python_arenas() or 0,
+        free_lists.in_tensorflow_pool(),
         (free_lists.in_malloc() or 0) + free_lists.in_arrow_pool(),
         bool(released and memory.committed < released + _REGROWTH),
         ledger.is_cut_short,

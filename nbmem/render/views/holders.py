@@ -9,6 +9,7 @@ from nbmem.render.blocks import Bar, Block, Card, Heading, Meter, Prose, Table, 
 
 _ROWS = 15
 _LONGEST_NAME = 60
+_ALIASED = ("array", "table", "container", "model")
 
 
 def view(value: Holders | Holder) -> Card:
@@ -36,7 +37,7 @@ def _worth_showing(holders: Holders) -> list[Holder]:
         holder
         for holder in holders
         if holder.ram + holder.gpu + holder.not_resident >= MIB
-        or (holder.shared >= MIB and holder.family in ("array", "table", "container", "model"))
+        or (holder.shared >= MIB and holder.kind != "traceback" and holder.family in _ALIASED)
     ]
     return (weighty or list(holders))[:_ROWS]
 

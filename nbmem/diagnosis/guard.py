@@ -88,9 +88,10 @@ def _stop_finding(alarm: Alarm, culprits: Sequence[Growth]) -> Finding:
     evidence, remedies = [], []
     for growth in culprits:
         holder = growth.holder
-        fate = ", and was released" if holder.kind == "traceback" else ""
         items = f" to {holder.items:,} items" if holder.items else ""
-        evidence.append(f"{holder.label} grew by {format_size(growth.ram)}{items}{fate}.")
+        fate = ", and was released" if holder.kind == "traceback" else ""
+        subject = holder.label[0].upper() + holder.label[1:]
+        evidence.append(f"{subject} grew by {format_size(growth.ram)}{items}{fate}.")
         if holder.kind == "variable" and holder.name.isidentifier():
             text = f"Delete `{holder.name}` if you do not need the partial result."
             remedies.append(

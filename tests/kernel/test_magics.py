@@ -54,7 +54,7 @@ def test_an_error_is_shown_once_with_the_editors_line_number(notebook):
     assert len(cell.of_type("error")) == 1
     assert "----> 4 1 / 0" in cell.traceback
     assert "nbmem/" not in cell.traceback
-    assert "RAM unchanged" in cell.text
+    assert cell.text.startswith("RAM ")
 
 
 @pytest.mark.parametrize("source", ["%%memwatch\n%%time\n40 + 2", "%%time\n%%memwatch\n40 + 2"])

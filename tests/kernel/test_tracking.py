@@ -147,7 +147,7 @@ def test_workers_that_write_to_inherited_pages_or_are_spawned_are_counted(notebo
 
     kernel = psutil.Process(notebook.pid)
     witness = sum(process.memory_full_info().pss for process in [kernel, *kernel.children()])
-    assert ram["workers"] == pytest.approx(500 * MIB, abs=25 * MIB)
+    assert 490 * MIB < ram["workers"] < 560 * MIB  # the interpreters copy pages too
     assert ram["used"] + ram["workers"] == pytest.approx(witness, rel=0.05)
 
 

@@ -50,7 +50,9 @@ class Review:
         if error is not None:
             with _EXPLAINING:
                 explanation = self._explain(record, error, alarm)
-        if alarm and not (explanation and alarm.strike):
+        if alarm and alarm.strike and explanation:
+            flags = ()  # they told of frames that have since been released
+        elif alarm:
             from nbmem.diagnosis.guard import alarm_finding
 
             if alarm.strike:  # the cell swallowed it

@@ -22,7 +22,10 @@ def finding_blocks(finding: Finding) -> list[Block]:
 
 
 def remedy_step(remedy: Remedy) -> Step:
-    returns = f"returns {format_size(remedy.returns)}" if remedy.returns else None
+    # Changed code gives nothing back: it needs less next time.
+    frees = remedy.action or not remedy.code or remedy.code.startswith(("%nbmem", "del "))
+    verb = "returns" if frees else "saves"
+    returns = f"{verb} {format_size(remedy.returns)}" if remedy.returns else None
     code = remedy.code or (remedy.action and f"%nbmem {remedy.action}")
     return Step(remedy.text, "; ".join(filter(None, [returns, remedy.cost])), code)
 

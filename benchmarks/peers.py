@@ -27,7 +27,11 @@ for worker in workers: worker.join()
 del shared
 """
 HELPERS = """
-import glob, multiprocessing, os, time, numpy as np
+import glob, multiprocessing, os, re, time, numpy as np
+def memray_peak():
+    page = open(max(glob.glob('memray-results/*/*.html'), key=os.path.getmtime)).read()
+    number, unit = re.search('Peak memory usage: ([0-9.]+) (.)', page).groups()
+    return float(number) * 1000 ** 'BkMG'.index(unit) / 2**20
 def work():
     own = b'y' * (200 << 20)
     time.sleep(3)
@@ -60,13 +64,7 @@ TOOLS = [
         peak=r"peaked (-?[\d.]+) MiB",
     ),
     Tool("%%memit", "%load_ext memory_profiler", "%%memit\n", r"increment: (-?[\d.]+) MiB"),
-    Tool(
-        "%%memray_flamegraph",
-        "%load_ext memray\nimport memray",
-        "%%memray_flamegraph\n",
-        "memray.FileReader(max(glob.glob('memray-results/*/memray.dump'), key=os.path.getmtime))"
-        ".metadata.peak_memory / 2**20",
-    ),
+    Tool("%%memray_flamegraph", "%load_ext memray", "%%memray_flamegraph\n", "memray_peak()"),
 ]
 
 

@@ -15,6 +15,8 @@ from nbmem.watchdog.protocol import GUARD_SIGNAL, Channel, Raised
 from nbmem.watchdog.tree import Tree
 
 _CLAMP_SECONDS = 2.0
+# A clamp's odd bytes, by which the allocator hook tells it from a limit of the user's.
+CLAMP_MARK = 0x6E626
 _WORKER_GROWTH = 8 * MIB
 
 
@@ -102,7 +104,8 @@ class Enforcer:
         if size and hasattr(resource, "prlimit"):
             with contextlib.suppress(OSError, ValueError):
                 usual = resource.prlimit(self._pid, resource.RLIMIT_DATA)
-                resource.prlimit(self._pid, resource.RLIMIT_DATA, (size + slack, usual[1]))
+                clamp = (size + slack) // MIB * MIB + CLAMP_MARK
+                resource.prlimit(self._pid, resource.RLIMIT_DATA, (clamp, usual[1]))
                 self._clamp = (now + _CLAMP_SECONDS, usual)
 
     def release_clamp(self) -> None:

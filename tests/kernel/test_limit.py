@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from nbmem.model.sizes import MIB
+from nbmem.watchdog.enforcer import CLAMP_MARK
 from tests.rigs.notebook import wait_until
 
 
@@ -62,6 +63,17 @@ def test_one_huge_allocation_is_refused_up_front_but_untouched_zeros_are_not(not
         assert "It asked for 1.0 GiB at once" in cell.text
         assert codes_and_rise(notebook)[1] < 100 * MIB
     notebook.run("%%memwatch --limit 200MB\nzeros = np.zeros(1 << 30, np.uint8)")
+
+
+@pytest.mark.parametrize("odd_bytes", [CLAMP_MARK, 0])
+def test_the_hook_heeds_the_watchdogs_clamp_and_no_other_limit(notebook, odd_bytes):
+    source = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_DATA, (2**40 + {odd_bytes}, -1))
+        rows = list(map(b'x'.__mul__, [500_000] * 100))
+    """
+
+    assert notebook.run(source, check=False).error == ("MemoryError" if odd_bytes else None)
 
 
 @pytest.mark.parametrize("catch", ["except Exception:", "except:"])

@@ -12,12 +12,15 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
 /* Smaller blocks may come from malloc's free lists at no cost, and the signal stops them in time. */
 #define LARGE ((size_t)32 << 20)
 #define FASTEST_GROWTH 20e9 /* bytes a second */
+#define BETWEEN_LOOKS ((size_t)2 << 20)
+#define CLAMP_MARK 0x6E626 /* see watchdog/enforcer.py */
 #define UNKNOWN INT64_MAX
 #define MAX_GROUPS 8
 
@@ -30,6 +33,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct group groups[MAX_GROUPS];
 static int group_count, is_plain_malloc;
 static long long reserve, swap_allowance;
+static pthread_t cell_thread;
 static volatile int checks_room;
 static volatile long long ceiling;
 static double least_room, least_room_time; /* the last reading, less what was granted since */
@@ -134,9 +138,31 @@ static bool fits(size_t size)
     return !is_refused;
 }
 
+/* The watchdog's clamp bounds mappings, so it misses a loop that refills malloc's trimmed free
+ * lists. Each clamp therefore also costs the cell one allocation here. */
+static bool is_newly_clamped(void)
+{
+    static rlim_t heeded;
+    struct rlimit data;
+    if (!pthread_equal(pthread_self(), cell_thread) || getrlimit(RLIMIT_DATA, &data) != 0)
+        return false;
+    if (data.rlim_cur % (1 << 20) != CLAMP_MARK || data.rlim_cur == heeded)
+        return false;
+    heeded = data.rlim_cur;
+    return true;
+}
+
 static inline bool allows(size_t size)
 {
-    return size < LARGE || !(checks_room || ceiling) || fits(size);
+    static volatile size_t since_look; /* a race only moves the next look */
+    if (!(checks_room || ceiling))
+        return true;
+    if (size >= LARGE)
+        return fits(size);
+    if ((since_look += size) < BETWEEN_LOOKS)
+        return true;
+    since_look = 0;
+    return !is_newly_clamped();
 }
 
 static inline bool allows_resize(void *block, size_t size, bool is_from_malloc)
@@ -280,6 +306,7 @@ static PyObject *arm(PyObject *module, PyObject *arguments)
     long long new_ceiling;
     if (!PyArg_ParseTuple(arguments, "pL", &new_checks_room, &new_ceiling))
         return NULL;
+    cell_thread = pthread_self();
     checks_room = new_checks_room;
     ceiling = new_ceiling;
     Py_RETURN_NONE;

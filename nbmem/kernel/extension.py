@@ -1,17 +1,13 @@
 """`%load_ext nbmem`, and undoing it."""
 
 import atexit
-import threading
 from typing import Any
 
-from nbmem.kernel import front_end
 from nbmem.kernel.faults import Boundary
+from nbmem.kernel.greeting import greet
 from nbmem.kernel.interface import magics
 from nbmem.kernel.session import Session, current
 from nbmem.kernel.tracking.tracker import Tracker
-from nbmem.model.postmortem import PostMortem
-
-_DISK_SECONDS = 1.5
 
 _is_loaded = False
 _has_greeted = False
@@ -32,8 +28,7 @@ def load(shell: Any) -> None:
     atexit.register(_say_goodbye)
     if not _has_greeted:
         _has_greeted = True
-        with Boundary("looking for the previous kernel"):
-            _greet(session)
+        greet(session, shell)
     start_tracking(session)
 
 
@@ -79,21 +74,3 @@ def stop_tracking(session: Session) -> None:
 
 def _say_goodbye(change: object = None) -> None:
     current().link.say_goodbye()
-
-
-def _greet(session: Session) -> None:
-    reports: list[PostMortem | None] = []
-
-    def look() -> None:
-        with Boundary("looking for the previous kernel"):
-            reports.append(session.postmortem())
-
-    # On a thread, so that a hung disk does not hang the cell.
-    searcher = threading.Thread(target=look, daemon=True)
-    searcher.start()
-    searcher.join(_DISK_SECONDS)
-    for report in filter(None, reports):
-        if report.is_news:
-            session.show(report)
-    if front_end.is_colab(session.shell):
-        print("nbmem is watching your cells. For a live view, run %nbmem dashboard")

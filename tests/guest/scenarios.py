@@ -49,7 +49,12 @@ RUNAWAYS = {
         "rows = []\nwhile True:\n    try:\n        while True: rows.append(b'x' * 500_000)\n"
         "    except Exception:\n        pass",
     ),
-    "loop in C": ("import itertools", "rows = list(map(b'x'.__mul__, itertools.repeat(500_000)))"),
+    "loop in C": (
+        # What it refills is mapped already, as after `%nbmem free`.
+        "import itertools\nrows = [b'x' * (n + 100_000) for n in range(ROOM // 200_000)]\n"
+        "last = rows[-1]; del rows; nbmem.free();",
+        "rows = list(map(b'x'.__mul__, itertools.repeat(500_000)))",
+    ),
     "growing workers": (
         "import multiprocessing, time\n"
         "def grow():\n"
@@ -104,7 +109,8 @@ def kernel(guard="on"):
 def reload():
     wait_until(lambda: not _notebook.watchdogs(), 60)
     _notebook.restart(now=True)
-    return _notebook.run("%load_ext nbmem").text
+    greeting = _notebook.run("%load_ext nbmem").text
+    return greeting or wait_until(lambda: _notebook.run("pass").text, 60)
 
 
 def guarded(name):

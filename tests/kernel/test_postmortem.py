@@ -28,6 +28,20 @@ def cli(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def test_a_report_that_a_slow_disk_delays_comes_under_a_later_cell(notebook):
+    die(notebook, "import os, time\ntime.sleep(0.3)\nos.kill(os.getpid(), 9)")
+    notebook.restart(now=True)
+    notebook.run("""
+        import threading, nbmem.journal.store as store
+        disk, journals = threading.Event(), store.journals
+        store.journals = lambda *args, **options: disk.wait() and journals(*args, **options)
+    """)
+
+    assert not notebook.run("%load_ext nbmem").text
+    assert "was killed" in wait_until(lambda: notebook.run("disk.set()").text)
+    assert not notebook.run("pass").text
+
+
 def test_a_kill_is_shown_once_with_the_cell_and_holders_and_again_on_request(notebook):
     notebook.run("images = b'x' * (200 << 20)")
     source = "import os, time\ntime.sleep(0.3)\nos.kill(os.getpid(), 9)  # <b>"

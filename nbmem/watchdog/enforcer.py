@@ -6,7 +6,7 @@ import signal
 from collections.abc import Collection
 from dataclasses import replace
 
-from nbmem.model.guard import Alarm, safety_margin
+from nbmem.model.guard import safety_margin
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
 from nbmem.system.files import read_figures
@@ -42,14 +42,13 @@ class Enforcer:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, GUARD_SIGNAL)
 
-    def raise_alarm(self, serial: int, alarm: Alarm, older_workers: Collection[int]) -> None:
-        if alarm.strike:
-            if self._last is None or self._last.serial != serial:
+    def raise_alarm(self, raised: Raised, older_workers: Collection[int]) -> None:
+        if raised.alarm.strike:
+            if self._last is None or self._last.serial != raised.serial:
                 self._stopped = 0
-            alarm = replace(alarm, stopped_workers=self._stopped)
-            self._last, self._older_workers = Raised(serial, alarm), older_workers
-            self._is_unhandled = True
-        self._urgent.send(Raised(serial, alarm))
+            self._last = raised = self._with_stopped_workers(raised)
+            self._older_workers, self._is_unhandled = older_workers, True
+        self._urgent.send(raised)
         self.signal_kernel()
 
     def on_handled(self) -> None:
@@ -89,8 +88,10 @@ class Enforcer:
     def _report_stopped_worker(self) -> None:
         self._stopped += 1
         if self._last:
-            alarm = replace(self._last.alarm, stopped_workers=self._stopped)
-            self._urgent.send(Raised(self._last.serial, alarm))
+            self._urgent.send(self._with_stopped_workers(self._last))
+
+    def _with_stopped_workers(self, raised: Raised) -> Raised:
+        return raised._replace(alarm=replace(raised.alarm, stopped_workers=self._stopped))
 
     def _apply_clamp(self, now: float, slack: int) -> None:
         """A loop in C never runs the signal handler, but it does see `malloc` fail.

@@ -1,6 +1,7 @@
 """The guard's judgement: from readings to a warning, a strike, or nothing. It touches nothing."""
 
 from collections import deque
+from typing import Literal
 
 from nbmem.model.guard import Alarm, GuardMode, Reason, has_ample_swap, safety_margin
 from nbmem.model.readings import Headroom
@@ -28,11 +29,18 @@ class CellGuard:
         self._counts_on_swap = has_ample_swap(room)
         self._warned: set[Reason] = set()
         self._last_strike = self._highest = (now, own)
+        self._delivery: Literal["awaited", "heard", "settled"] = "settled"
 
     def bind(self, bound: int | None, own: int) -> None:
         self._bound, self._bound_start, self.strikes = bound, own, 0
 
+    def on_handled(self) -> None:
+        if self._delivery == "awaited":
+            self._delivery = "heard"
+
     def check(self, now: float, own: int, room: Headroom) -> Alarm | None:
+        if self._delivery == "heard":  # what it took before it heard is no defiance
+            self._delivery, self._last_strike = "settled", (now, own)
         if own > self._highest[1] + MIB:
             self._highest = (now, own)
         is_roomy = room.available >= 2 * self.margin
@@ -84,7 +92,7 @@ class CellGuard:
         if self.strikes and not goes_on:
             return None
         self.strikes += 1
-        self._last_strike = (now, own)
+        self._delivery, self._last_strike = "awaited", (now, own)
         if reason == "bound":
             return Alarm(reason, room, own - self._bound_start, self.strikes, self._bound)
         return Alarm(reason, room, own - self._start, self.strikes)

@@ -103,6 +103,8 @@ class Watchdog:
             self._recorder.add("start", self._running.cell)
         if protocol.HANDLED in self._urgent.receive_raw():
             self._enforcer.on_handled()
+            if self._guard:
+                self._guard.on_handled()
         if self._witness.read_dumps() and self._running and (line := self._witness.line()):
             self._recorder.add("line", line)
 
@@ -127,7 +129,8 @@ class Watchdog:
         if self._guard and self._running:
             own = memory.committed + self._tree.total
             if alarm := self._guard.check(now, own, room):
-                self._enforcer.raise_alarm(self._running.serial, alarm, self._older_workers)
+                raised = protocol.Raised(self._running.serial, now, alarm)
+                self._enforcer.raise_alarm(raised, self._older_workers)
             self._ask_for_line(own, room)
             pause = min(pause, self._guard.pause(now, own, room))
         self._enforcer.follow_up(now, room, self._guard.margin if self._guard else 0)

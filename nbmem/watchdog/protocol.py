@@ -91,6 +91,8 @@ class Answer(NamedTuple):
 class Raised(NamedTuple):
     serial: int
     """The cell's."""
+    at: float
+    """When the reading was taken, on the monotonic clock."""
     alarm: Alarm
 
 

@@ -111,6 +111,21 @@ def test_a_cell_that_catches_the_error_and_stops_growing_goes_on(notebook):
     assert "which went on" in cell.text
 
 
+def test_growth_within_one_long_call_is_not_taken_for_swallowing(notebook):
+    cell = notebook.run("""
+        %%memwatch --limit 100MiB
+        import time
+        try:
+            rows = list(map(b'x'.__mul__, [1 << 20] * 600))
+            time.sleep(5)
+        except MemoryError:
+            time.sleep(0.7)
+        'done'
+    """)
+
+    assert cell.result == "'done'"
+
+
 def test_an_awaiting_cell_is_stopped_without_harm_to_the_event_loop(notebook):
     source = """
         %%memwatch --limit 100MiB

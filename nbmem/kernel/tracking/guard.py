@@ -7,6 +7,7 @@ import faulthandler
 import signal
 import sys
 import threading
+import time
 import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -50,6 +51,8 @@ class Guard:
         self._start_size = 0
         self._bound: int | None = None
         self._alarm: Alarm | None = None
+        self._errors_raised = 0
+        self._raised_at = 0.0
 
     def install(self) -> None:
         """Signals that another library has taken, as a JVM does, are left to it."""
@@ -91,6 +94,7 @@ class Guard:
         mode = self._session.settings.guard if self._has_signal else None
         self._serial += 1
         self._alarm = self._bound = None
+        self._errors_raised = 0
         self._start_size = span.memory.committed
         started = protocol.Started(self._serial, cell, span.since, self._start_size, mode)
         self._session.link.send(started)
@@ -131,9 +135,9 @@ class Guard:
         self._hook.arm(mode == "on", None if bound is None else self._start_size + bound)
 
     def _hear(self, is_handled: bool) -> Alarm | None:
-        """Returns the latest strike that is new."""
+        """Returns the latest strike that was dealt since the last error was raised."""
         strike = None
-        for serial, alarm in self._session.link.take_alarms(is_handled):
+        for serial, at, alarm in self._session.link.take_alarms(is_handled):
             if serial != self._serial:
                 continue
             if not alarm.strike:
@@ -141,7 +145,7 @@ class Guard:
                 _thread.start_new_thread(self._warn, (alarm,))
             if alarm.strike or not (self._alarm and self._alarm.strike):
                 self._alarm = alarm
-                strike = alarm if alarm.strike else strike
+                strike = alarm if alarm.strike and at > self._raised_at else strike
         return strike
 
     def _warn(self, alarm: Alarm) -> None:
@@ -165,17 +169,21 @@ class Guard:
                 # While a cell awaits, the main thread may be in the kernel's own event loop.
                 frames = _notebook_frames(frame, self._shell) if strike else []
                 if strike and frames:
-                    return _escalate(strike, frames)
+                    # Strikes pile up during one long call, though the cell has swallowed none.
+                    self._errors_raised = min(strike.strike, self._errors_raised + 1)
+                    error = _escalate(strike, self._errors_raised, frames)
+                    self._raised_at = time.monotonic()
+                    return error
             return None
         finally:
             self._is_armed = was_armed
 
 
-def _escalate(alarm: Alarm, frames: list[FrameType]) -> BaseException:
+def _escalate(alarm: Alarm, attempt: int, frames: list[FrameType]) -> BaseException:
     from nbmem.diagnosis.guard import stop_message
 
     message = stop_message(alarm)
-    if alarm.strike == 1:
+    if attempt == 1:
         return GuardMemoryError(message)
 
     def raise_again(frame: FrameType, event: str, argument: object) -> Any:
@@ -183,7 +191,7 @@ def _escalate(alarm: Alarm, frames: list[FrameType]) -> BaseException:
         return _interrupt(message) if event == "line" else raise_again
 
     # A bare `except:` swallows anything, but cannot catch what is raised on its own line.
-    if alarm.strike > 2 and sys.gettrace() is None:
+    if attempt > 2 and sys.gettrace() is None:
         frames[0].f_trace = raise_again
         sys.settrace(lambda frame, event, argument: None)
     return GuardInterrupt(message)

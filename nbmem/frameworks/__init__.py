@@ -23,7 +23,7 @@ _ADAPTERS = {
 }
 
 faults: dict[str, str] = {}
-"""The first error of each adapter that has failed, for the hooks to report."""
+"""Errors of adapters, until the hooks take them to report."""
 
 _loaded: dict[str, "Adapter"] = {}
 

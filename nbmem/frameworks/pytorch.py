@@ -15,19 +15,10 @@ def read_pools(torch: ModuleType) -> list[PoolReading]:
         for ordinal in range(_device_count(torch, backend)):
             stats = read_stats(ordinal)
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            device = _device(torch, backend, ordinal)
-            pools.append(
-                PoolReading(
-                    "PyTorch",
-                    device,
-                    live["current"],
-                    reserved["current"],
-                    live["peak"],
-                    live["allocated"],
-                )
-            )
-    # Zeros from a device that PyTorch never used would hide what other libraries hold there.
-    pools = [pool for pool in pools if pool.ever_allocated or pool.reserved]
+            # Zeros from a device that PyTorch never used would hide other libraries' memory there.
+            if live["allocated"] or reserved["current"]:
+                figures = live["current"], reserved["current"], live["peak"], live["allocated"]
+                pools.append(PoolReading("PyTorch", _device(torch, backend, ordinal), *figures))
     if _uses_metal(torch):
         mps = torch.mps
         capacity = mps.recommended_max_memory() if hasattr(mps, "recommended_max_memory") else None

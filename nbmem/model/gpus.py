@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbmem.model.findings import Slice
 from nbmem.model.value import Value
@@ -51,9 +52,8 @@ class Device:
     """The driver's probable number for it, used only where no UUID can be matched."""
 
 
-@dataclass(frozen=True, slots=True)
-class PoolReading:
-    """One allocator's view of one device."""
+class PoolReading(NamedTuple):
+    """One allocator's view of one device. A tuple, because the hooks make and compare many."""
 
     framework: str
     device: Device

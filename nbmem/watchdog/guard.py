@@ -7,7 +7,7 @@ from nbmem.model.guard import Alarm, GuardMode, Reason, has_ample_swap, safety_m
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import GIB, MIB
 
-_FASTEST_GROWTH = 20 * GIB  # bytes a second
+FASTEST_GROWTH = 20 * GIB  # bytes a second
 _SHORTEST_PAUSE = 0.002
 _STEADY_PAUSE = 0.015
 _HABIT_SECONDS = 60
@@ -58,13 +58,18 @@ class CellGuard:
             return self._warn(own, room, "growing")
         return self._strike(now, own, room, "growing")
 
+    def distance(self, own: int, room: Headroom) -> int:
+        """The bytes from here to the nearest line."""
+        distance = room.available - self.margin
+        if self._bound is None:
+            return distance
+        return min(distance, self._bound_start + self._bound - own)
+
     def pause(self, now: float, own: int, room: Headroom) -> float:
         """How long until the next check: less than the fastest growth needs to cross the line."""
-        distance = room.available - self.margin
-        if self._bound is not None:
-            distance = min(distance, self._bound_start + self._bound - own)
+        distance = self.distance(own, room)
         is_steady = now > self._highest[0] + 2 and self._bound is None
-        return max(distance / _FASTEST_GROWTH, _STEADY_PAUSE if is_steady else _SHORTEST_PAUSE)
+        return max(distance / FASTEST_GROWTH, _STEADY_PAUSE if is_steady else _SHORTEST_PAUSE)
 
     def _remember_habit(self, now: float, own: int) -> None:
         """Keep the highest size of the last minute first in the queue.

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 
+from nbmem.model.cells import CellRecord
 from nbmem.model.gpus import PoolReading, combine
 from nbmem.model.guard import safety_margin
 from nbmem.model.readings import Headroom, ProcessMemory, Ram, Status
@@ -15,7 +16,7 @@ from nbmem.system.process import ProcessReader
 from nbmem.watchdog import protocol
 from nbmem.watchdog.cards import Cards
 from nbmem.watchdog.enforcer import Enforcer
-from nbmem.watchdog.guard import CellGuard
+from nbmem.watchdog.guard import FASTEST_GROWTH, CellGuard
 from nbmem.watchdog.protocol import Channel
 from nbmem.watchdog.recorder import Recorder
 from nbmem.watchdog.trace import Sample, Trace
@@ -23,6 +24,8 @@ from nbmem.watchdog.tree import Tree
 from nbmem.watchdog.witness import Witness
 
 _BUSY_PAUSE = 0.03
+_LONG_CELL_PAUSE = 0.06
+_SURVEY_SECONDS = 0.15
 _IDLE_PAUSE = 1.0
 _LINGER_SECONDS = 0.5  # stay on the beat after a cell, so the next one need not wake us
 _DYING_SECONDS = 60  # unmapping hundreds of GB takes a while
@@ -50,6 +53,7 @@ class Watchdog:
         self._older_workers: frozenset[int] = frozenset()
         self._size_at_last_dump = 0
         self._busy_until = 0.0
+        self._surveyed_at = -float("inf")
         self._said_goodbye = False
 
     def run(self, messages: list[object]) -> None:
@@ -81,9 +85,11 @@ class Watchdog:
             match message:
                 case protocol.Started():
                     self._begin(message)
-                case protocol.Ended():
+                case protocol.Ended() | CellRecord():
                     self._running = self._guard = None
                     self._enforcer.on_handled()
+                    if isinstance(message, CellRecord):
+                        self._recorder.add("cell", message)
                 case protocol.GuardChanged() if self._guard:
                     self._guard.mode = message.guard
                     self._guard.bind(message.bound, message.committed + self._tree.total)
@@ -122,10 +128,34 @@ class Watchdog:
         memory = self._process.read()
         if memory is None:
             return None
-        self._room = room = self._limits.enforced()
-        self._tree.poll(now, memory.resident, room.available)
         is_busy = bool(self._running) or now < self._busy_until or self._witness.is_alert
-        pause = _BUSY_PAUSE if is_busy else _IDLE_PAUSE
+        pause = self._sampling_pause(now) if is_busy else _IDLE_PAUSE
+        is_survey_due = now >= self._surveyed_at + _SURVEY_SECONDS or not self._is_safe(memory)
+        if is_survey_due:
+            self._surveyed_at, self._room = now, self._limits.enforced()
+        self._tree.poll(now, memory.resident, self._room.available)
+        if is_survey_due or pause == _BUSY_PAUSE:
+            self._cards.poll(now, is_busy)
+        if self._running:
+            self._sample(now, memory)
+        return min(pause, self._survey(now, memory)) if is_survey_due else pause
+
+    def _sampling_pause(self, now: float) -> float:
+        """A long cell's chart needs fewer samples. Its workers' peak depends on them."""
+        age = now - self._running.since if self._running and not self._tree.sizes else 0
+        return min(max(_BUSY_PAUSE, age / 100), _LONG_CELL_PAUSE)
+
+    def _is_safe(self, memory: ProcessMemory) -> bool:
+        """Whether even the fastest growth needs longer to do harm than a survey can be late."""
+        distance = self._room.available - safety_margin(self._room.limit)
+        if self._guard:
+            distance = self._guard.distance(memory.committed + self._tree.total, self._room)
+        reach = FASTEST_GROWTH * (_SURVEY_SECONDS + _LONG_CELL_PAUSE)
+        return distance > reach and not self._enforcer.is_busy
+
+    def _survey(self, now: float, memory: ProcessMemory) -> float:
+        """Guard, and record. Returns the longest pause that is safe."""
+        room, pause = self._room, _IDLE_PAUSE
         if self._guard and self._running:
             own = memory.committed + self._tree.total
             if alarm := self._guard.check(now, own, room):
@@ -137,8 +167,9 @@ class Watchdog:
         if self._enforcer.is_busy:
             pause = min(pause, _BUSY_PAUSE)
         self._witness.saw_alive(now)
-        self._cards.poll(now, is_busy)
-        self._sample(now, memory)
+        resident, workers = memory.resident, self._tree.total
+        ram = Ram.under(self._limits.read(resident + workers, room), resident, workers)
+        self._recorder.sample(now, Status(ram, combine(self._cards.latest(), self._pools)))
         return pause
 
     def _ask_for_line(self, own: int, room: Headroom) -> None:
@@ -149,17 +180,11 @@ class Watchdog:
             self._enforcer.signal_kernel()
 
     def _sample(self, now: float, memory: ProcessMemory) -> None:
-        resident, workers = memory.resident, self._tree.total
         gpus = combine(self._cards.latest(), self._pools)
-        if self._running:
-            live = [gpu.live for gpu in gpus if gpu.live is not None]
-            process = {gpu.index: gpu.process for gpu in gpus if gpu.process is not None}
-            total = sum(live) if live else None
-            self._trace.add(
-                Sample(now, resident, memory.mapped_files, resident + workers, total, process)
-            )
-        room = self._limits.read(resident + workers, self._room)
-        self._recorder.sample(now, Status(Ram.under(room, resident, workers), gpus))
+        live = [gpu.live for gpu in gpus if gpu.live is not None]
+        process = {gpu.index: gpu.process for gpu in gpus if gpu.process is not None}
+        tree, total = memory.resident + self._tree.total, sum(live) if live else None
+        self._trace.add(Sample(now, memory.resident, memory.mapped_files, tree, total, process))
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
         self._tree.refresh(ask.patience)

@@ -52,7 +52,7 @@ class GuardChanged(NamedTuple):
 
 
 class Ended(NamedTuple):
-    pass
+    """For a span with no record. A cell ends with its bare `CellRecord`, which pickles faster."""
 
 
 class Pools(NamedTuple):

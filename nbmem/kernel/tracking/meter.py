@@ -4,14 +4,14 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from nbmem import frameworks
 from nbmem.kernel import faults
 from nbmem.kernel.settings import NbMem
 from nbmem.kernel.tracking.gpu_use import GpuReadings, PoolKey, gpu_uses, pool_key
 from nbmem.kernel.tracking.link import Link
-from nbmem.model.cells import CellRecord, Point, RamUse
+from nbmem.model.cells import CellRecord, GpuUse, Point, RamUse
 from nbmem.model.gpus import CardReading, PoolReading
 from nbmem.model.life import RunningCell
 from nbmem.model.readings import ProcessMemory
@@ -48,6 +48,7 @@ class Meter:
         self._sent_pools: tuple[PoolReading, ...] = ()
         self._sampler: threading.Thread | None = None
         self._last_end = 0.0
+        self._last_gpu_uses: tuple[object, tuple[GpuUse, ...]] = (None, ())
 
     @property
     def is_measuring(self) -> bool:
@@ -100,7 +101,7 @@ class Meter:
         is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
         latest, answer, tree_before = self._link.latest, None, before.resident + self.workers()
         is_stale = latest is None or now > self._link.answered_at + _FRESH_SECONDS
-        if timeline or not is_inert or is_stale or _reserved(pools) != _reserved(span.gpus.pools):
+        if timeline or not is_inert or is_stale or _has_reserved(span.gpus.pools, pools):
             latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
         self.passing_files = max(0, answer.mapped_peak - after.mapped_files) if answer else 0
         is_exact = after.peak is not None and (span.is_peak_restarted or after.peak != before.peak)
@@ -126,14 +127,15 @@ class Meter:
             status,
             ram,
             tree_peak,
-            gpu_uses(span.gpus, end, span.pool_peaks, process_peaks) if end.cards or pools else (),
+            self._gpu_uses(span.gpus, end, span.pool_peaks, process_peaks),
             timeline=_timeline(answer, seconds, tree_before, tree_after) if timeline else (),
         )
 
     def read_pools(self) -> tuple[PoolReading, ...]:
         """The frameworks' counters, which are also passed on for the journal."""
         pools = frameworks.read_pools()
-        for name, problem in list(frameworks.faults.items()):
+        while frameworks.faults:
+            name, problem = frameworks.faults.popitem()
             faults.report(f"reading {name}'s counters", problem)
         if pools != self._sent_pools:
             self._sent_pools = pools
@@ -149,6 +151,12 @@ class Meter:
     def close(self) -> None:
         self._spans.clear()
         self._process.close()
+
+    def _gpu_uses(self, *readings: Any) -> tuple[GpuUse, ...]:
+        """Most cells leave the GPUs as the one before did."""
+        if readings != self._last_gpu_uses[0]:
+            self._last_gpu_uses = readings, gpu_uses(*readings)
+        return self._last_gpu_uses[1]
 
     def _note_peak(self, memory: ProcessMemory) -> None:
         for span in self._spans:
@@ -168,8 +176,8 @@ class Meter:
         self._sampler = None
 
 
-def _reserved(pools: tuple[PoolReading, ...]) -> list[int | None]:
-    return [pool.reserved for pool in pools]
+def _has_reserved(before: tuple[PoolReading, ...], after: tuple[PoolReading, ...]) -> bool:
+    return before != after and [p.reserved for p in before] != [p.reserved for p in after]
 
 
 def _without_figures(cards: tuple[CardReading, ...]) -> tuple[CardReading, ...]:

@@ -132,7 +132,7 @@ class Tracker:
         except BaseException:
             session.link.send(protocol.Ended())
             raise
-        session.link.send(protocol.Ended(), protocol.Publish("cell", record))
+        session.link.send(record)
         session.history.append(record)
         while len(session.history) > session.settings.history_size:
             session.history.popleft()

@@ -5,7 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tests.rigs.notebook import Notebook
 
@@ -31,13 +31,15 @@ def round_trip(notebook: Notebook, source: str) -> float:
     return time.perf_counter() - started
 
 
-def interleaved(runs: Sequence[tuple[Notebook, str]], count: int) -> list[float]:
-    """Each kernel's median round trip. They take turns, so the machine's drift hits all alike."""
+def interleaved(
+    runs: Sequence[tuple[Notebook, str]], count: int, pick: Callable = statistics.median
+) -> list[float]:
+    """Each kernel's typical round trip. They take turns, so that drift hits all alike."""
     times: list[list[float]] = [[] for _ in runs]
     for turn in range(count):
         for position in range(len(runs))[:: 1 if turn % 2 else -1]:
             times[position].append(round_trip(*runs[position]))
-    return [statistics.median(series) for series in times]
+    return [pick(series) for series in times]
 
 
 def print_table(header: Sequence[str], rows: Iterator[Sequence[object]]) -> None:

@@ -20,23 +20,25 @@ FRAME = (
 )
 WORK = {
     "Python loop": ("", "total = sum(n * n for n in range(3_000_000))"),
-    "Many small allocations": ("", "for n in range(1_500_000): block = bytes(600 + n % 4000)"),
+    "Many small allocations": ("", "for n in range(600_000): block = bytes(600 + n % 4000)"),
     "Small NumPy arrays": ("import numpy as np", "for n in range(400_000): a = np.empty(2000)"),
     "40 MB NumPy arrays": ("import numpy as np", "for n in range(25): a = np.ones(5_000_000)"),
     "pandas": (FRAME, "out = frame.sort_values('value').groupby('key').value.mean()"),
 }
 
 
-def compare(source, count, setup="", earlier_cells=0, launcher=()):
+def compare(
+    source, count, setup="", earlier_cells=0, launcher=(), load=LOAD, pick=statistics.median
+):
     medians = []
     for _ in range(PAIRS):
         with (
             kernel(setup, launcher=launcher) as bare,
-            kernel(LOAD, setup, launcher=launcher) as tracked,
+            kernel(load, setup, launcher=launcher) as tracked,
         ):
             runs = [(bare, source), (tracked, source)]
             interleaved(runs, earlier_cells or max(2, count // 10))
-            medians.append(interleaved(runs, count))
+            medians.append(interleaved(runs, count, pick))
     ratios = sorted(ours / bare for bare, ours in medians)
     return (
         f"{statistics.median(bare for bare, _ in medians) * 1000:.2f} ms",
@@ -56,8 +58,14 @@ def trivial():
 
 
 def work():
-    rows = ((name, *compare(source, 11, setup)) for name, (setup, source) in WORK.items())
-    print_table(["Work", "Bare", "Added", "Times bare (range)"], rows)
+    def rows():
+        # A shared machine only ever slows a run, and by more than is looked for here.
+        for name, (setup, source) in WORK.items():
+            yield name, *compare(source, 15, setup, pick=min)
+        setup, source = WORK["pandas"]
+        yield "Control: pandas, both bare", *compare(source, 15, setup, load="", pick=min)
+
+    print_table(["Work", "Bare", "Added", "Times bare (range)"], rows())
 
 
 def loading():

@@ -91,8 +91,8 @@ def rows():
         ]
         pairs = list(zip(TOOLS, notebooks, strict=True))
 
-        def timed(source, count):
-            return interleaved([(notebook, tool.magic + source) for tool, notebook in pairs], count)
+        def timed(source, *how):
+            return interleaved([(notebook, tool.magic + source) for tool, notebook in pairs], *how)
 
         def added_times():
             bare, *others = timed("x = 1", 60)
@@ -100,7 +100,7 @@ def rows():
 
         yield "ms added to `x = 1`", *added_times()
         for name in ("Python loop", "pandas"):
-            bare, *others = timed(WORK[name][1], 9)
+            bare, *others = timed(WORK[name][1], 15, min)
             yield f"{name}, times bare", *(f"{seconds / bare:.2f}" for seconds in others)
         for name, source in [
             ("200 MiB spike", SPIKE),

@@ -55,6 +55,7 @@ class Watchdog:
         self._busy_until = 0.0
         self._surveyed_at = -float("inf")
         self._said_goodbye = False
+        self._has_told_of_nothing = False
 
     def run(self, messages: list[object]) -> None:
         try:
@@ -170,6 +171,8 @@ class Watchdog:
         resident, workers = memory.resident, self._tree.total
         ram = Ram.under(self._limits.read(resident + workers, room), resident, workers)
         self._recorder.sample(now, Status(ram, combine(self._cards.latest(), self._pools)))
+        if self._has_told_of_nothing and (workers or self._cards.latest() or self._recorder.error):
+            self._events.send(self._answer(protocol.Ask(protocol.UNASKED, now, 0)))
         return pause
 
     def _ask_for_line(self, own: int, room: Headroom) -> None:
@@ -190,7 +193,7 @@ class Watchdog:
         self._tree.refresh(ask.patience)
         self._cards.refresh(ask.patience)
         peak = self._trace.peak(ask.since)
-        return protocol.Answer(
+        answer = protocol.Answer(
             ask.serial,
             self._cards.latest(),
             self._tree.total,
@@ -201,6 +204,8 @@ class Watchdog:
             self._trace.timeline(ask.since),
             self._recorder.error,
         )
+        self._has_told_of_nothing = answer.is_empty
+        return answer
 
     def _record_death(self) -> None:
         # First, since the parent may reap the zombie at any moment.

@@ -21,6 +21,7 @@ from nbmem.model.sizes import MIB
 
 WAKE = b"\0"
 HANDLED = b"\1"
+UNASKED = 0  # an answer's serial
 
 # Ignored by default, so one that arrives after unloading or an `exec` does no harm.
 GUARD_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -86,6 +87,11 @@ class Answer(NamedTuple):
     """By GPU index."""
     timeline: tuple[Point, ...]
     journal_error: str | None
+
+    @property
+    def is_empty(self) -> bool:
+        """Such an answer holds until the watchdog sends another, unasked."""
+        return not (self.cards or self.workers or self.journal_error)
 
 
 class Raised(NamedTuple):

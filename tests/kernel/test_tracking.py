@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from nbmem.model.sizes import MIB
+from tests.rigs.notebook import wait_until
 
 
 def rise(record):
@@ -129,6 +130,22 @@ def test_forked_workers_count_shared_pages_once(notebook, count, own):
     notebook.run(WORKERS.format(count=count, own=own))
 
     assert notebook.last_record()["tree_peak"] == pytest.approx(alone + count * own * MIB, rel=0.05)
+
+
+def test_a_worker_that_starts_between_cells_counts_in_a_trivial_one(notebook):
+    notebook.run("""
+        import subprocess, sys, threading, time
+        program = "import time; x = b'x' * (200 << 20); open('full', 'w'); time.sleep(30)"
+        threading.Timer(0.3, subprocess.Popen, [[sys.executable, '-c', program]]).start()
+    """)
+    wait_until((notebook.folder / "full").exists)
+
+    def added_by_workers():
+        notebook.run("x = 1")
+        record = notebook.last_record()
+        return record["tree_peak"] - record["ram"]["peak"]
+
+    wait_until(lambda: added_by_workers() > 190 * MIB)
 
 
 def test_workers_that_write_to_inherited_pages_or_are_spawned_are_counted(notebook):

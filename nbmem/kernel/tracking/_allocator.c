@@ -19,7 +19,7 @@
 /* Smaller blocks may come from malloc's free lists at no cost, and the signal stops them in time. */
 #define LARGE ((size_t)32 << 20)
 #define FASTEST_GROWTH 20e9 /* bytes a second */
-#define BETWEEN_LOOKS ((size_t)2 << 20)
+#define BETWEEN_LOOKS ((size_t)4 << 20)
 #define CLAMP_MARK 0x6E626 /* see watchdog/enforcer.py */
 #define UNKNOWN INT64_MAX
 #define MAX_GROUPS 8

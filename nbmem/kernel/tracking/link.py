@@ -12,13 +12,14 @@ from nbmem.watchdog.launch import Connection, launch
 
 _ANSWER_SECONDS = 0.1
 _START_SECONDS = 0.3  # a new watchdog, and NVML in it
+_FRESH_SECONDS = 1.0
 _LAUNCHES_A_MINUTE = 5
 
 
 class Link:
     def __init__(self) -> None:
         self.latest: protocol.Answer | None = None
-        self.answered_at = 0.0
+        self._answered_at = 0.0
         self.on_connection: Callable[[Connection | None], None] = lambda connection: None
         """Called before the previous connection is closed."""
         self._hello: protocol.Hello | None = None
@@ -91,6 +92,14 @@ class Link:
                     break
             return None
 
+    def is_stale(self, now: float) -> bool:
+        """Whether workers or GPUs may have changed since the latest answer."""
+        if now > self._answered_at + _FRESH_SECONDS:
+            with self._lock:
+                self._take_answers()
+                return not (self.latest and self.latest.is_empty)
+        return self.latest is None
+
     def take_alarms(self, is_handled: bool = False) -> list[protocol.Raised]:
         """Safe in a signal handler: it takes no lock."""
         if self._connection is None:
@@ -112,7 +121,7 @@ class Link:
 
     def _take_answers(self) -> None:
         for answer in self._connection.events.receive() if self._connection else ():
-            self.latest, self.answered_at, self._is_overdue = answer, time.monotonic(), False
+            self.latest, self._answered_at, self._is_overdue = answer, time.monotonic(), False
             if answer.journal_error:
                 faults.report("writing its journal", answer.journal_error)
 

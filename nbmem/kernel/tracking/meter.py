@@ -20,7 +20,7 @@ from nbmem.watchdog import protocol
 
 _HOOK_PATIENCE = 0.04
 _BRIEF_SECONDS = 0.01
-_FRESH_SECONDS = 1.0
+_LINGER_SECONDS = 1.0
 _POOL_SECONDS = 0.02
 
 
@@ -99,8 +99,8 @@ class Meter:
         pools, seconds = self.read_pools(), now - span.since
         # A brief cell that mapped nothing cannot have changed what only the watchdog sees.
         is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
+        is_stale = self._link.is_stale(now)
         latest, answer, tree_before = self._link.latest, None, before.resident + self.workers()
-        is_stale = latest is None or now > self._link.answered_at + _FRESH_SECONDS
         if timeline or not is_inert or is_stale or _has_reserved(span.gpus.pools, pools):
             latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
         self.passing_files = max(0, answer.mapped_peak - after.mapped_files) if answer else 0
@@ -166,7 +166,7 @@ class Meter:
     def _sample_pools(self) -> None:
         """Frameworks' peak counters are the user's, so a lower peak can only be sampled."""
         with faults.Boundary("sampling GPU memory"):
-            while self._spans or time.monotonic() < self._last_end + _FRESH_SECONDS:
+            while self._spans or time.monotonic() < self._last_end + _LINGER_SECONDS:
                 time.sleep(_POOL_SECONDS)
                 if spans := list(self._spans):
                     for pool in self.read_pools():

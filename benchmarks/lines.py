@@ -3,13 +3,12 @@
     python -m benchmarks.lines [--rounds 7] [--python PATH] [WORKLOAD...]
 
 Each workload is a function, since `%mprun` takes nothing else, and one of them also runs at the
-top level. The variants take turns in one kernel; the figure is the median of the rounds' ratios of
-the main thread's CPU time, drawing the report left out. `%mprun` needs `memory_profiler`, and gets
-a thousandth of the plain Python work. Workloads whose library is missing are skipped.
+top level. The variants take turns in one kernel; the figure is the ratio of their fastest rounds,
+in the main thread's CPU time, drawing the report left out. `%mprun` needs `memory_profiler`,
+and gets a thousandth of the plain Python work. Workloads whose library is missing are skipped.
 """
 
 import argparse
-import statistics
 import sys
 import textwrap
 from typing import NamedTuple
@@ -56,7 +55,7 @@ WORKLOADS = {
         "import numpy as np, pandas as pd\n"
         "df = pd.DataFrame({'k': np.arange(1000) % 10, 'v': np.random.rand(1000)})",
         "for _ in range(n):\n    g = df.groupby('k').v.mean()\n    df.merge(g, on='k')",
-        250,
+        600,
         1.1,
     ),
     "PyTorch, training on the CPU": Workload(
@@ -92,12 +91,12 @@ def measure(notebook: Notebook, work: Workload, rounds: int, has_mprun: bool) ->
     seconds(notebook, code, "%%memwatch --lines")
     for _ in range(rounds):
         bare.append(seconds(notebook, code))
-        lines.append(seconds(notebook, code, "%%memwatch --lines") / bare[-1])
+        lines.append(seconds(notebook, code, "%%memwatch --lines"))
         if has_mprun and not work.is_top_level:
             call = f"%mprun -f workload.work workload.work({work.passes // part})"
-            mprun.append(seconds(notebook, call) * part / bare[-1])
-    ratios = [f"{statistics.median(ratio):.2f}×" if ratio else "" for ratio in (lines, mprun)]
-    return [f"{statistics.median(bare):.2f} s", *ratios, f"{work.target}×"]
+            mprun.append(seconds(notebook, call) * part)
+    ratios = [f"{min(times) / min(bare):.2f}×" if times else "" for times in (lines, mprun)]
+    return [f"{min(bare):.2f} s", *ratios, f"{work.target}×"]
 
 
 def main() -> None:

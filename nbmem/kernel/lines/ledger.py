@@ -7,7 +7,7 @@ from nbmem.kernel.lines.gauge import Reading
 from nbmem.model.sizes import KIB, MIB
 
 _HOT_PASSES = 32
-_HOT_SECONDS = 0.001
+_HOT_SECONDS = 0.005
 _HOT_MOVEMENT = MIB // 2
 _JUMP = 4 * MIB
 _BEYOND_ANY_LOOP = 32 * MIB  # in one tick

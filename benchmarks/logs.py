@@ -1,6 +1,6 @@
 """How long `nbmem explain` takes on large and awkward logs, and how much memory it needs.
 
-python benchmarks/logs.py [MEGABYTES]
+python -m benchmarks.logs [MEGABYTES]
 """
 
 import json

@@ -1,0 +1,2 @@
+// The default ids hash absolute paths, so the bundle would depend on where it was built.
+module.exports = { optimization: { moduleIds: 'natural', chunkIds: 'natural' } };

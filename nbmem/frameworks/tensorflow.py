@@ -1,17 +1,16 @@
-"""TensorFlow on GPUs. It does not tell the size of its pool, and has no way to release it."""
+"""TensorFlow. It does not tell the size of its pools, and has no way to release them."""
 
 import sys
 from types import ModuleType
+from typing import Any
 
 from nbmem.frameworks import Release, cuda_driver
 from nbmem.model.gpus import PoolReading
 
 
 def read_pools(tensorflow: ModuleType) -> list[PoolReading]:
-    eager = sys.modules.get("tensorflow.python.eager.context")
-    context = eager and eager.context_safe()
-    # Asking any earlier starts the runtime, after which `set_visible_devices` raises.
-    if context is None or not context._initialized:
+    context = _started_context()
+    if context is None:
         return []
     logical = iter(context.list_logical_devices("GPU"))
     readings = []
@@ -28,3 +27,22 @@ def read_pools(tensorflow: ModuleType) -> list[PoolReading]:
 
 def cache_releases(tensorflow: ModuleType) -> list[Release]:
     return []
+
+
+def ram_in_pool() -> int:
+    """With oneDNN, TensorFlow keeps the RAM of its freed tensors. Without, both figures are 0."""
+    context = _started_context()
+    if context is None:
+        return 0
+    try:
+        pool = context.get_memory_info("CPU:0")
+    except ValueError:  # older versions keep no figures for the CPU
+        return 0
+    return int(pool["peak"] - pool["current"])
+
+
+def _started_context() -> Any:
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    context = eager and eager.context_safe()
+    # Asking any earlier starts the runtime, after which `set_visible_devices` raises.
+    return context if context is not None and context._initialized else None

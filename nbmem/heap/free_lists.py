@@ -30,19 +30,6 @@ def in_arrow_pool() -> int:
     return int((read_pool().max_memory() or 0) - read_pool().bytes_allocated())
 
 
-def in_tensorflow_pool() -> int:
-    """With oneDNN, TensorFlow keeps the RAM of its freed tensors. Without, both figures are 0."""
-    eager = sys.modules.get("tensorflow.python.eager.context")
-    context = eager and eager.context_safe()
-    if context is None or not context._initialized:
-        return 0
-    try:
-        pool = context.get_memory_info("CPU:0")
-    except ValueError:  # older versions keep no figures for the CPU
-        return 0
-    return int(pool["peak"] - pool["current"])
-
-
 def in_python_arenas() -> int | None:
     """The gaps between live small objects. Python reuses them, but cannot give them back."""
     # `sys._debugmallocstats` prints the same report, but only to the process's stderr.

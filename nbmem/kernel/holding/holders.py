@@ -11,6 +11,7 @@ from nbmem.diagnosis.reconciliation import (
     gpu_notes,
     ram_notes,
 )
+from nbmem.frameworks import tensorflow
 from nbmem.heap import free_lists
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.kernel.holding import shell_caches
@@ -160,7 +161,7 @@ def _ram_facts(session: Session, ledger: Ledger) -> RamFacts:
         _owned(a for a in ledger.accounts if a.kind != "variable").ram,
         memory.mapped_files + started,
         free_lists.in_python_arenas() or 0,
-        free_lists.in_tensorflow_pool(),
+        tensorflow.ram_in_pool(),
         (free_lists.in_malloc() or 0) + free_lists.in_arrow_pool(),
         bool(released and memory.committed < released + _REGROWTH),
         ledger.is_cut_short,

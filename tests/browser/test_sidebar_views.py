@@ -100,7 +100,7 @@ def test_each_gpu_has_a_gauge_and_its_cache_can_be_emptied(lab):
 
     lab.run(2)
     lab.button("Empty caches").click()
-    expect(lab.panel).to_contain_text("Returned 2.0 GiB of GPU memory")
+    expect(lab.panel).to_contain_text(re.compile(r"Returned (.* of RAM and )?2\.0 GiB of GPU"))
     lab.wait_for_reading(below=GIB, label="GPU 1")
 
 

@@ -117,9 +117,8 @@ def _other_processes(failure: GpuFailure) -> Finding:
 def _non_framework(failure: GpuFailure) -> Finding:
     outside = failure.outside or 0
     evidence = [
-        f"It holds {format_size(failure.process_used)}, of which PyTorch's pool is only "
-        f"{format_size(failure.pooled)}. The other {_share(outside, failure)} is more than a "
-        "context takes."
+        f"This process holds {format_size(failure.process_used)}, and "
+        f"{_share(outside, failure)} lies outside PyTorch's pool: more than a context takes."
     ]
     if failure.presumed_pid is not None:
         evidence.append(f"By its size, process {failure.presumed_pid} is this one.")

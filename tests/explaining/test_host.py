@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 
 import pytest
 
@@ -135,7 +136,8 @@ def test_a_worker_that_dies_of_a_bus_error(nb):
     shm = os.statvfs("/dev/shm")
     assert explanation["kind"] == "shm_exhausted"
     assert format_size(shm.f_blocks * shm.f_frsize) in explanation["findings"][0]["title"]
-    assert "--shm-size" in nb.cell.text
+    advised = int(re.search(r"--shm-size=(\d+)g", nb.cell.text)[1]) << 30
+    assert advised > shm.f_blocks * shm.f_frsize
 
 
 @needs_torch

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from nbmem.diagnosis.live.idle import freeing_verdict, idle_finding, release_this_error
 from nbmem.diagnosis.live.shapes import accidental_broadcast, dense_one_hot, exploding_merge
-from nbmem.diagnosis.machine.ram_rules import SHM_REMEDIES
+from nbmem.diagnosis.machine.ram_rules import shm_remedies
 from nbmem.diagnosis.reported.host import host_finding
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import Holder, in_words
@@ -131,7 +131,7 @@ def full_shared_memory(message: Message, shm: SharedMemory | None) -> Finding | 
     if shm.size - shm.used > 2 * GIB:
         title = f"`/dev/shm` is the usual cause, though it has {format_size(shm.size)}"
         evidence.append("Unless batches are huge, suspect a mapped file that shrank instead.")
-    remedies = SHM_REMEDIES if message.origin == "pytorch" else finding.remedies[1:]
+    remedies = shm_remedies(shm.size) if message.origin == "pytorch" else finding.remedies[1:]
     return replace(finding, title=title, evidence=tuple(evidence), remedies=remedies)
 
 

@@ -6,12 +6,6 @@ from nbmem.model.findings import Finding, Remedy
 from nbmem.model.machine import Machine, Process, Slab
 from nbmem.model.sizes import GIB, MIB, format_size
 
-SHM_REMEDIES = (
-    Remedy("In Docker, start the container with `--shm-size=8g`, or `--ipc=host`."),
-    Remedy("In Kubernetes, mount an `emptyDir` with `medium: Memory` at `/dev/shm`."),
-    Remedy("Or load in the main process, with `num_workers=0`.", cost="slower loading"),
-)
-
 _PAGE = 4096
 _DRIVER_SLAB = re.compile(r"nvidia|^nv_|^uvm|nvgpu|nvmap|amdgpu|^ttm|^kfd|i915|^drm", re.IGNORECASE)
 _PAGE_DESCRIPTORS = re.compile(r"pte|page")
@@ -145,16 +139,25 @@ def _is_inflated(process: Process) -> bool:
     return process.virtual > max(3 * real, real + 4 * GIB)
 
 
+def shm_remedies(size_now: int = 0) -> tuple[Remedy, ...]:
+    gibibytes = max(8, 2 * size_now // GIB)
+    return (
+        Remedy(f"In Docker, start the container with `--shm-size={gibibytes}g`, or `--ipc=host`."),
+        Remedy("In Kubernetes, mount an `emptyDir` with `medium: Memory` at `/dev/shm`."),
+        Remedy("Or load in the main process, with `num_workers=0`.", cost="slower loading"),
+    )
+
+
 def small_shm(machine: Machine) -> Finding | None:
     if not (shm := machine.shm):
         return None
     if shm.size <= 2 * _DOCKERS_SHM:
-        title, remedies = f"`/dev/shm` has only {format_size(shm.size)}", SHM_REMEDIES
+        title, remedies = f"`/dev/shm` has only {format_size(shm.size)}", shm_remedies()
     elif shm.size - shm.used <= _DOCKERS_SHM:
         title = f"`/dev/shm` has {format_size(shm.size - shm.used)} left of {format_size(shm.size)}"
         remedies = (
             Remedy("Look for files that dead jobs left.", "!ls -lSh /dev/shm"),
-            *SHM_REMEDIES[:2],
+            *shm_remedies(shm.size)[:2],
         )
     else:
         return None

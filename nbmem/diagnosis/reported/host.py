@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nbmem.diagnosis.machine.ram_rules import SHM_REMEDIES
+from nbmem.diagnosis.machine.ram_rules import shm_remedies
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.message import Array, Message, Topic
 from nbmem.model.sizes import GIB, format_size
@@ -110,7 +110,7 @@ def _shared_memory(message: Message) -> Finding:
         "Processes hand data to each other through `/dev/shm`, which is neither the disk nor the "
         "GPU. A container gets 64 MiB of it unless told otherwise."
     )
-    remedies = (Remedy("See its size.", "!df -h /dev/shm"), *SHM_REMEDIES)
+    remedies = (Remedy("See its size.", "!df -h /dev/shm"), *shm_remedies())
     if message.origin == "nccl":
         remedies = (*remedies[:-1], Remedy("Or set `NCCL_SHM_DISABLE=1`.", cost="slower"))
     elif message.origin == "ray":

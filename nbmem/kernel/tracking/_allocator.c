@@ -152,17 +152,23 @@ static bool is_newly_clamped(void)
     return true;
 }
 
-static inline bool allows(size_t size)
+static size_t since_look; /* a race only moves the next look */
+
+/* Apart, so that an ordinary allocation costs an addition and a jump, and no stack frame. */
+static __attribute__((noinline)) void *look_and_allocate(void *context, size_t size,
+                                                         void *(*next)(void *, size_t))
 {
-    static volatile size_t since_look; /* a race only moves the next look */
-    if (!(checks_room || ceiling))
-        return true;
-    if (size >= LARGE)
-        return fits(size);
-    if ((since_look += size) < BETWEEN_LOOKS)
-        return true;
     since_look = 0;
-    return !is_newly_clamped();
+    bool is_armed = checks_room || ceiling;
+    bool is_refused = is_armed && (size >= LARGE ? !fits(size) : is_newly_clamped());
+    return is_refused ? NULL : next(context, size);
+}
+
+static inline void *allocate(void *context, size_t size, void *(*next)(void *, size_t))
+{
+    if ((since_look += size) < BETWEEN_LOOKS)
+        return next(context, size);
+    return look_and_allocate(context, size, next);
 }
 
 static inline bool allows_resize(void *block, size_t size, bool is_from_malloc)
@@ -179,7 +185,7 @@ static PyMemAllocatorEx python_next;
 
 static void *python_malloc(void *context, size_t size)
 {
-    return allows(size) ? python_next.malloc(context, size) : NULL;
+    return allocate(context, size, python_next.malloc);
 }
 
 static void *python_realloc(void *context, void *block, size_t size)
@@ -210,7 +216,7 @@ static PyObject *numpy_capsule;
 
 static void *numpy_malloc(void *context, size_t size)
 {
-    return allows(size) ? numpy_next.allocator.malloc(context, size) : NULL;
+    return allocate(context, size, numpy_next.allocator.malloc);
 }
 
 static void *numpy_realloc(void *context, void *block, size_t size)

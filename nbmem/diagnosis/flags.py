@@ -36,6 +36,8 @@ class CellFacts(NamedTuple):
     """What the workers added before this run, and after it."""
     passing_files: int
     """The part of its peak that was mapped files, which the OS can drop."""
+    left_in_malloc: int
+    """How much malloc's free lists have grown since this cell's last run, where that is known."""
     room: Headroom
     thresholds: Thresholds
 
@@ -68,8 +70,10 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
             kept = min(kept, sum(growth.ram for growth in culprits))
         runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.name == pool.name]
         whole = _against_the_limit(pool, facts) if pool.name == "RAM" else pool
+        # A training step leaves malloc tens of MiB more or less each time, with no leak.
+        is_unheld = pool.name == "RAM" and culprits is not None and not blamed
         findings += [
-            _grows_on_rerun(runs, limits, blamed),
+            _grows_on_rerun(runs, limits, blamed, facts.left_in_malloc if is_unheld else 0),
             _grew(pool, kept, limits, blamed),
             _spiked(whole, limits),
             _near_limit(whole, limits, blamed),
@@ -208,14 +212,14 @@ def _spiked(pool: _Pool, limits: Thresholds) -> Finding | None:
 
 
 def _grows_on_rerun(
-    runs: Sequence[_Pool], limits: Thresholds, blamed: Sequence[Holder]
+    runs: Sequence[_Pool], limits: Thresholds, blamed: Sequence[Holder], reusable: int
 ) -> Finding | None:
     pool, step = runs[-1], _bytes(limits.rerun_size, runs[-1])
     # What another cell gives back between the runs does not pile up.
     piles_up = all(
         new.kept >= step and new.after - old.after >= step for old, new in pairwise(runs)
     )
-    if len(runs) <= limits.rerun_count or not piles_up:
+    if len(runs) <= limits.rerun_count or not piles_up or pool.kept - reusable < step:
         return None
     culprit = ""
     if blamed and blamed[0].kind == "output":

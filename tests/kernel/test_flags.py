@@ -1,5 +1,7 @@
 """The one line under a cell that matters, and silence under the rest."""
 
+import pytest
+
 from nbmem.model.sizes import MIB
 
 
@@ -52,6 +54,29 @@ def test_the_third_rerun_that_keeps_memory_is_flagged_edited_or_not(notebook):
 
     assert notebook.last_codes() == ["grows-on-rerun"]
     assert "grows on each run: `batches`, now 4 items" in cell.text
+
+
+@pytest.mark.parametrize(("share_freed", "codes"), [(0.99, []), (0, ["grows-on-rerun"])])
+def test_native_growth_is_a_leak_unless_malloc_has_it_back(notebook, share_freed, codes):
+    notebook.run("""
+        import ctypes
+        libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        def churn(size, share_freed):
+            blocks, count = [], (24 << 20) // size
+            for _ in range(count):  # Untouched blocks keep the freed ones too small to reuse.
+                blocks.append(ctypes.memset(libc.malloc(size), 1, size))
+                libc.malloc(size)
+            for block in blocks[: int(count * share_freed)]:
+                libc.free(ctypes.c_void_p(block))
+    """)
+
+    for run in range(4):
+        notebook.run(f"churn({200_000 + run * 10_000}, {share_freed})", cell_id="step")
+        ram = notebook.last_record()["ram"]
+        assert ram["after"] - ram["before"] > 20 << 20
+
+    assert notebook.last_codes() == codes
 
 
 def test_without_ids_a_cell_is_known_by_its_source(notebook):

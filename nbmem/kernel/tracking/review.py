@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbmem.kernel.faults import Boundary
 from nbmem.model.sizes import MIB
@@ -25,11 +25,17 @@ _EXPLAINING = Boundary("explaining an error")
 _SHOWING = Boundary("showing a result")
 
 
+class _Streak(NamedTuple):
+    """The latest runs of a cell that kept something on all of them."""
+
+    runs: tuple[CellRecord, ...] = ()
+    free_in_malloc: int | None = None
+
+
 class Review:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._streaks: dict[str, tuple[CellRecord, ...]] = {}
-        """The latest runs of each cell that kept something on all of them."""
+        self._streaks: dict[str, _Streak] = {}
         self._previous: CellRecord | None = None
         self._workers = 0
 
@@ -70,15 +76,14 @@ class Review:
     def _flags(self, record: CellRecord) -> tuple[Finding, ...]:
         previous, self._previous = self._previous, record
         key = record.cell_id or record.source
-        earlier_runs = self._streaks.pop(key, ())
+        earlier = self._streaks.pop(key, _Streak())
         workers_before, self._workers = self._workers, self._session.meter.workers()
         if not _has_moved(record, workers_before):
             return ()
         from nbmem.diagnosis import flags
 
         settings = self._session.settings
-        runs = (*earlier_runs[-settings.rerun_count :], record)
-        self._streaks[key] = runs
+        streak = self._streaks[key] = _extend(earlier, record, settings.rerun_count)
         if len(self._streaks) > _MAX_STREAKS:
             del self._streaks[next(iter(self._streaks))]
         room = self._session.limits.read(record.ram.after + self._workers)
@@ -86,10 +91,11 @@ class Review:
             *[getattr(settings, name) for name in flags.Thresholds._fields]
         )
         facts = flags.CellFacts(
-            runs,
+            streak.runs,
             previous,
             (workers_before, self._workers),
             self._session.meter.passing_files,
+            _left_in_malloc(earlier, streak),
             room,
             thresholds,
         )
@@ -142,6 +148,22 @@ class Review:
         if not explanation and self._session.settings.show_flags:
             output.show_flags(self._session, flags)
         return record
+
+
+def _extend(streak: _Streak, record: CellRecord, reruns: int) -> _Streak:
+    runs = (*streak.runs[-reruns:], record)
+    # Reading walks the free lists, so only a rerun that grew pays for it.
+    if not streak.runs or record.ram.kept < MIB:
+        return _Streak(runs)
+    from nbmem.heap import free_lists
+
+    return _Streak(runs, free_lists.in_malloc())
+
+
+def _left_in_malloc(earlier: _Streak, now: _Streak) -> int:
+    if earlier.free_in_malloc is None or now.free_in_malloc is None:
+        return 0
+    return now.free_in_malloc - earlier.free_in_malloc
 
 
 def _has_moved(record: CellRecord, workers_before: int) -> bool:

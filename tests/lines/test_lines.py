@@ -111,6 +111,7 @@ def test_an_awaiting_line_includes_its_tasks(kernel):
 
 
 def test_rare_lines_in_and_after_a_tight_loop_keep_their_figures(kernel):
+    # The sum makes line 7 outlast the timer that finds it: with huge pages, `block` alone may not.
     cell = kernel.run("""
         %%memwatch --lines
         total, words = 0, []
@@ -118,7 +119,7 @@ def test_rare_lines_in_and_after_a_tight_loop_keep_their_figures(kernel):
             total += i
             words.append(str(i) * 3)
             if i == 600_000:
-                called = block(90)
+                called = block(90); called.sum()
             if i == 800_000:
                 multiplied = b"x" * (70 << 20)
         after = [0] * (5 << 20)

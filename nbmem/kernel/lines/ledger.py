@@ -9,10 +9,11 @@ from nbmem.model.sizes import KIB, MIB
 _HOT_PASSES = 32
 _HOT_SECONDS = 0.005
 _HOT_MOVEMENT = MIB // 2
-_JUMP = 4 * MIB
+_JUMP = 8 * MIB  # a list of a million items moves less when it is copied to grow
 _BEYOND_ANY_LOOP = 32 * MIB  # in one tick
 _PASSES_A_TICK = 20_000  # at the most, for a loop that allocates
 _NOISE = 8 * KIB
+_SETTLING_STEPS = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -73,11 +74,14 @@ class Ledger:
         self._seen_ram: Counter[Chain] = Counter()
         self._seen_gpu: Counter[Chain] = Counter()
         self._debts = [_Debt()]
+        self._unsettled_steps = 0
+        """Just after a nap or a new line, a new page is likely the profiler's, and no evidence."""
 
     def advance(self, reading: Reading) -> None:
         """What has changed since the last reading is the running lines' doing."""
         latest = self._latest
-        if reading.ram != latest.ram:
+        self._unsettled_steps = max(0, self._unsettled_steps - 1)
+        if reading.ram != latest.ram and not self._unsettled_steps:
             self._seen_ram[self.chain] += reading.ram - latest.ram
         if reading.gpu != latest.gpu:
             self._seen_gpu[self.chain] += reading.gpu - latest.gpu
@@ -87,6 +91,7 @@ class Ledger:
         """From the last reading on, these lines are running."""
         if chain and not chain[0].passes:
             self._debts.append(_Debt())  # new ground, which may be another loop
+            self._unsettled_steps = _SETTLING_STEPS
         latest = self._latest
         for line in [line for line in self._open if line not in chain]:
             self._end(line, self._open.pop(line))
@@ -105,7 +110,8 @@ class Ledger:
         """
         if late := ram - self._latest.ram:
             earlier, self._latest = self._latest, self._latest._replace(ram=ram)
-            self._seen_ram[ended] += late
+            if not self._unsettled_steps:
+                self._seen_ram[ended] += late
             for line in set(ended) - self._open.keys():
                 line.growth += late
             for running in self._open.values():
@@ -130,6 +136,7 @@ class Ledger:
 
     def owe(self, reading: Reading) -> None:
         """What has changed since the last reading is the unwatched loop's doing."""
+        self._unsettled_steps = _SETTLING_STEPS
         self._debts[-1].ram += reading.ram - self._latest.ram
         self._debts[-1].gpu += reading.gpu - self._latest.gpu
         self._move_to(reading)

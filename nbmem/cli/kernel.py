@@ -21,6 +21,7 @@ from nbmem.model.errors import BadInput
 
 _DEFAULT_KERNEL = "python3"
 _STARTUP_SECONDS = 300
+_PORT_TAKEN = "Address already in use"  # between Jupyter's choice of it and the kernel's start
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 # The clients would log, with tracebacks, what is told here in one line.
@@ -103,6 +104,18 @@ def choose_kernel(notebook: NotebookFile, wanted: str | None) -> str:
 @contextlib.asynccontextmanager
 async def start_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
     """In the notebook's folder, as a front end starts it."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            kernel = await stack.enter_async_context(_try_kernel(name, notebook))
+        except BadInput as error:
+            if _PORT_TAKEN not in str(error):
+                raise
+            kernel = await stack.enter_async_context(_try_kernel(name, notebook))
+        yield kernel
+
+
+@contextlib.asynccontextmanager
+async def _try_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
     client: Any = NotebookClient(
         new_notebook(),
         kernel_name=name,

@@ -145,6 +145,31 @@ def test_an_interrupt_leaves_no_kernel_behind(tmp_path):
     assert not psutil.pid_exists(pid)
 
 
+TAKES_THE_PORT_ONCE = """
+import json, pathlib, socket, sys
+from ipykernel.kernelapp import launch_new_instance
+if not pathlib.Path("taken").exists():
+    pathlib.Path("taken").touch()
+    ports = json.loads(pathlib.Path(sys.argv[-1]).read_text())
+    rival = socket.create_server((ports["ip"], ports["shell_port"]))
+launch_new_instance()
+"""
+
+
+def test_a_kernel_whose_port_was_taken_is_started_again(run, tmp_path, monkeypatch):
+    argv = [sys.executable, "-c", TAKES_THE_PORT_ONCE, "-f", "{connection_file}"]
+    spec = tmp_path / "kernels" / "raced" / "kernel.json"
+    spec.parent.mkdir(parents=True)
+    spec.write_text(json.dumps({"argv": argv, "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+
+    done, _ = run(document("open('ran', 'x').close()"), "--kernel", "raced")
+
+    assert done.returncode == 0
+    assert (tmp_path / "my work" / "taken").exists()
+    assert (tmp_path / "my work" / "ran").exists()
+
+
 KERNELS = {
     "ir": {"argv": ["R"], "language": "R"},
     "moved": {"argv": ["/no/such/python", "{connection_file}"], "language": "python"},

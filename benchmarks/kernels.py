@@ -15,7 +15,7 @@ def kernel(
     *setup: str, python: str = sys.executable, launcher: Sequence = ()
 ) -> Iterator[Notebook]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        notebook = Notebook(folder, load=False, python=python, launcher=launcher)
+        notebook = Notebook(folder, load=False, python=python, launcher=launcher, tcp=True)
         try:
             for source in setup:
                 notebook.run(source)

@@ -6,8 +6,10 @@ import os
 import queue
 import re
 import sys
+import tempfile
 import textwrap
 import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -80,7 +82,9 @@ class KernelDied(Exception):
 
 
 class Notebook:
-    def __init__(self, folder, *, launcher=(), env=None, load=True, python=sys.executable):
+    def __init__(
+        self, folder, *, launcher=(), env=None, load=True, python=sys.executable, tcp=False
+    ):
         self.folder = Path(folder)
         self.journals = self.folder / "journals"
         self.env = {
@@ -90,7 +94,9 @@ class Notebook:
             **(env or {}),
         }
         command = [python, "-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:"]
-        self.manager = KernelManager()
+        # Unix sockets, since a test running alongside may take a port before the kernel binds it.
+        sockets = str(Path(tempfile.gettempdir(), f"kernel-{uuid.uuid4().hex}"))
+        self.manager = KernelManager() if tcp else KernelManager(transport="ipc", ip=sockets)
         self.manager._kernel_spec = KernelSpec(
             argv=[*map(str, launcher), *command, "-f", "{connection_file}"], language="python"
         )

@@ -47,6 +47,17 @@ def run(tmp_path):
     return run
 
 
+@pytest.fixture
+def install_kernels(tmp_path, monkeypatch):
+    def install(specs):
+        for name, spec in specs.items():
+            (tmp_path / "kernels" / name).mkdir(parents=True)
+            (tmp_path / "kernels" / name / "kernel.json").write_text(json.dumps(spec))
+        monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+
+    return install
+
+
 def test_a_notebook_within_its_budget_passes(run):
     cells = ["%load_ext nbmem", "open('book.ipynb').close()", "1 / 0", "1 / 0", " ", "%reset -f"]
     tags = [(), (), ["raises-exception"], ["skip-execution"]]
@@ -156,12 +167,9 @@ launch_new_instance()
 """
 
 
-def test_a_kernel_whose_port_was_taken_is_started_again(run, tmp_path, monkeypatch):
+def test_a_kernel_whose_port_was_taken_is_started_again(run, tmp_path, install_kernels):
     argv = [sys.executable, "-c", TAKES_THE_PORT_ONCE, "-f", "{connection_file}"]
-    spec = tmp_path / "kernels" / "raced" / "kernel.json"
-    spec.parent.mkdir(parents=True)
-    spec.write_text(json.dumps({"argv": argv, "language": "python"}))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    install_kernels({"raced": {"argv": argv, "language": "python"}})
 
     done, _ = run(document("open('ran', 'x').close()"), "--kernel", "raced")
 
@@ -210,11 +218,10 @@ KERNELS = {
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
-def test_bad_input_gets_one_line(tmp_path, monkeypatch, capfd, content, options, cause):
-    for name, spec in KERNELS.items():
-        (tmp_path / "kernels" / name).mkdir(parents=True)
-        (tmp_path / "kernels" / name / "kernel.json").write_text(json.dumps(spec))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+def test_bad_input_gets_one_line(
+    tmp_path, monkeypatch, capfd, install_kernels, content, options, cause
+):
+    install_kernels(KERNELS)
     monkeypatch.chdir(tmp_path)
     if content is not None:
         (tmp_path / "book.ipynb").write_text(content)

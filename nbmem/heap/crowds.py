@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from nbmem.heap import libraries
+from nbmem.heap import libraries, moving
 from nbmem.heap.layouts import Kind, Layouts
 from nbmem.heap.parts import Crowd
 from nbmem.model.sizes import KIB, MIB
@@ -16,7 +16,6 @@ from nbmem.model.sizes import KIB, MIB
 SAMPLE_LIMIT = 20_000
 
 _LARGE = 256 * KIB
-_BLOCK = 1024
 _DEPTH = 5
 _COMMON = 64
 """With more large members than this, sampling will meet its share of them."""
@@ -39,7 +38,7 @@ def in_random_order(crowd: Crowd, seconds: float) -> Iterator[object]:
     step = -(-reach // min(SAMPLE_LIMIT, max(1000, affordable // 20)))
     while step > 1 and math.gcd(step, 2 * 3 * 5 * 7) != 1:
         step += 1
-    sample = list(itertools.islice(crowd.members(), 0, reach, step))
+    sample = list(itertools.islice(moving.begun_late(crowd.members), 0, reach, step))
     random.Random(0).shuffle(sample)
     return (sample.pop() for _ in range(len(sample)))
 
@@ -56,8 +55,8 @@ class Scan:
 
     def notable_members(self, crowd: Crowd, deadline: float) -> list[object]:
         found: dict[int, object] = {}
-        members = crowd.members()
-        while self._clock() < deadline and (block := list(itertools.islice(members, _BLOCK))):
+        blocks = moving.in_blocks(crowd.members, crowd.length)
+        while self._clock() < deadline and (block := next(blocks, None)):
             suspects = [block]
             while suspects and self._clock() < deadline:
                 block = suspects.pop()

@@ -1,9 +1,9 @@
 """An object's type, shape and dtype, in a few words."""
 
-import itertools
+import functools
 from typing import Any
 
-from nbmem.heap import libraries
+from nbmem.heap import libraries, moving
 from nbmem.heap.layouts import CONTAINERS, Layouts
 from nbmem.heap.static import class_name, is_a
 
@@ -32,8 +32,9 @@ def first_members(value: object, count: int) -> list[object]:
     base = _container_base(value)
     if base is None:
         return []
-    members = dict.values(value) if is_a(value, dict) else base.__iter__(value)
-    return list(itertools.islice(members, count))
+    if is_a(value, dict):
+        return moving.first(dict.values(value).__iter__, count)
+    return moving.first(functools.partial(base.__iter__, value), count)
 
 
 def _container_base(value: object) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbmem.heap import libraries
+from nbmem.heap import libraries, moving
 from nbmem.heap.modules import is_library_file
 from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
 from nbmem.heap.static import attributes, class_dict, class_flags, is_a, module_of, mro
@@ -113,19 +113,20 @@ def _sequence_contents(base: Any) -> Callable[[Any], list[Any]]:
     pick = base.__getitem__ if base in (list, tuple) else None
 
     def contents(value: object) -> list[Any]:
-        if length(value) <= WIDE:
-            return [*iterate(value)]
-        seek = functools.partial(pick, value) if pick else None
-        return [Crowd(length(value), functools.partial(iterate, value), seek)]
+        if (count := length(value)) > WIDE:
+            seek = functools.partial(pick, value) if pick else None
+            return [Crowd(count, functools.partial(iterate, value), seek)]
+        # A list's own iterator bears with changes, and is quicker.
+        return [*iterate(value)] if pick else moving.first(functools.partial(iterate, value), WIDE)
 
     return contents
 
 
 def _dict_contents(value: dict[Any, Any]) -> list[Any]:
     keys, values = dict.keys(value), dict.values(value)
-    if len(keys) <= WIDE:
+    if (count := len(keys)) <= WIDE:
         return [*keys, *values]
-    return [Crowd(len(keys), values.__iter__), Crowd(len(keys), keys.__iter__)]
+    return [Crowd(count, values.__iter__), Crowd(count, keys.__iter__)]
 
 
 def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: object) -> list[Any]:
@@ -135,7 +136,7 @@ def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: ob
     if length > WIDE:
         return [*members(value), *(item for _, item in attributes(value))]
     # The collector sees attributes too, but skips keys that are strings.
-    keys = dict.keys(value) if is_a(value, dict) else ()
+    keys = list(dict.keys(value)) if is_a(value, dict) else []
     return [*gc.get_referents(value), *(key for key in keys if type(key) is str)]
 
 

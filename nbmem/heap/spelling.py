@@ -2,17 +2,21 @@
 
 import ast
 import collections
+import contextlib
+import functools
 import itertools
 import operator
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from nbmem.heap import moving
 from nbmem.heap.static import attributes, instance_dict, is_a, mro
 from nbmem.model.errors import BadInput
 
 _MOST_SPELLINGS = 8
+_MOST_PLACES = 100
 _LONGEST_KEY = 40
 _SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque)
 # PyTorch's modules keep their members in these, and give them out as attributes.
@@ -43,13 +47,12 @@ def _next_steps(parent: object, ahead: Sequence[object]) -> tuple[list[str], int
 
 def _steps(parent: object, child: object) -> Iterator[str]:
     if is_a(parent, dict):
-        keys = itertools.compress(dict.keys(parent), _matches(dict.values(parent), child))
+        all_keys = moving.begun_late(dict.keys(parent).__iter__)
+        keys = _places(child, dict.values(parent).__iter__, all_keys)
         yield from (f"[{key!r}]" for key in keys if _is_literal(key))
     for base in _SEQUENCES:
         if is_a(parent, base):
-            positions = itertools.compress(
-                itertools.count(), _matches(base.__iter__(parent), child)
-            )
+            positions = _places(child, functools.partial(base.__iter__, parent), itertools.count())
             yield from (f"[{position}]" for position in positions)
     if type(parent) is child:
         yield ".__class__"
@@ -65,7 +68,7 @@ def _attribute_steps(parent: object, child: object) -> Iterator[str]:
 def _members(parent: object) -> Iterator[tuple[str, object]]:
     for name, member in attributes(parent):
         if name in _REGISTRIES and is_a(member, dict):
-            yield from ((key, item) for key, item in dict.items(member) if type(key) is str)
+            yield from ((key, item) for key, item in list(dict.items(member)) if type(key) is str)
         else:
             yield name, member
     if type(parent) is types.FunctionType:
@@ -75,8 +78,12 @@ def _members(parent: object) -> Iterator[tuple[str, object]]:
         yield "cell_contents", parent.cell_contents
 
 
-def _matches(members: Iterable[object], wanted: object) -> Iterator[bool]:
-    return map(operator.is_, members, itertools.repeat(wanted))
+def _places(
+    wanted: object, members: Callable[[], Iterator[object]], places: Iterator[object]
+) -> list[object]:
+    """The keys or positions at which a container has this member."""
+    matches = map(operator.is_, moving.begun_late(members), itertools.repeat(wanted))
+    return list(itertools.islice(itertools.compress(places, matches), _MOST_PLACES))
 
 
 def _is_literal(key: Any) -> bool:
@@ -128,10 +135,13 @@ def _follow(value: object, step: ast.Attribute | ast.Subscript, path: str) -> It
     except (ValueError, TypeError):
         raise _not_a_path(path) from None
     if is_a(value, dict):
-        yield from ((item,) for own, item in dict.items(value) if _is_same_key(own, key))
+        items = dict.items(value)
+        for block in moving.in_blocks(items.__iter__, len(items)):
+            yield from ((item,) for own, item in block if _is_same_key(own, key))
     for base in _SEQUENCES:
-        if is_a(value, base) and type(key) is int and -(n := base.__len__(value)) <= key < n:
-            yield (base.__getitem__(value, key),)
+        if is_a(value, base) and type(key) is int:
+            with contextlib.suppress(IndexError, OverflowError):
+                yield (base.__getitem__(value, key),)
     yield from (
         (member,) for name, member in _members(value) if name == str(key) and name.isdecimal()
     )

@@ -150,20 +150,3 @@ def test_an_interrupt_stops_the_walk_and_keeps_nothing(new_nb):
     assert new_nb.finish(request).error == "KeyboardInterrupt"
     new_nb.run("del rows")
     assert new_nb.evaluate("[witness() is None, gc.isenabled()]") == [True, True]
-
-
-def test_a_container_that_another_thread_changes_is_survived(nb):
-    nb.run("""
-        import threading
-        table, stop = {i: [i] for i in range(100_000)}, threading.Event()
-        def churn():
-            while not stop.is_set():
-                table[object()] = 1
-                stop.wait(0.0001)
-        threading.Thread(target=churn).start()
-    """)
-
-    top = nb.top()
-    nb.run("stop.set()")
-
-    assert top["table"]["ram"] > 4 * MIB

@@ -89,12 +89,15 @@ def test_a_library_that_holds_it_is_named(nb):
     [
         ("modle", "no variable named 'modle'; did you mean 'model'?"),
         ("model.lazy", "model.lazy is not a stored attribute"),
+        ("queue[0]", "queue[0] is not a stored attribute or item"),
+        (f"queue[{10**30}]", "is not a stored attribute or item"),
         ("model.fit()", "is not a name, or a path"),
         ("model[", "is not a name, or a path"),
     ],
 )
 def test_what_cannot_be_looked_up_is_refused(nb, name, message):
     nb.run("class Model:\n    lazy = property(lambda self: print('ran'))\nmodel = Model()")
+    nb.run("import collections; queue = collections.deque()")
 
     cell = nb.run(f"%nbmem why {name}", check=False)
 

@@ -162,7 +162,7 @@ def modules_of(module: object) -> list[object]:
         current = pending.pop()
         if current is not None and id(current) not in found:
             found[id(current)] = current
-            pending += reversed(dict.values(instance_dict(current).get("_modules", {})))
+            pending += list(dict.values(instance_dict(current).get("_modules", {})))[::-1]
     return list(found.values())
 
 

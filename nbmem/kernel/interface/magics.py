@@ -113,7 +113,7 @@ def complete_nbmem(shell: Any, event: Any) -> list[str]:
     from nbmem import options
 
     words = event.text_until_cursor.split()[1 : -1 if event.symbol else None]
-    variables = [name for name in shell.user_ns if name not in shell.user_ns_hidden]
+    variables = [name for name in list(shell.user_ns) if name not in shell.user_ns_hidden]
     choices = {
         "why": variables,
         "free": [*variables, "--figures", "--dry-run"],

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from nbmem.heap import moving
 from nbmem.heap.describe import first_members, length_of
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.static import attributes, is_a, module_of
@@ -80,7 +81,7 @@ def _reachable(level: list[tuple[str, object, str]]) -> Iterator[tuple[str, obje
 
 def _steps(value: object) -> Iterator[tuple[str, object]]:
     if is_a(value, dict):
-        items = itertools.islice(dict.items(value), _LOOKED_AT)
+        items = moving.first(dict.items(value).__iter__, _LOOKED_AT)
         yield from ((f"[{key!r}]", item) for key, item in items if type(key) is str)
     elif module_of(type(value)) in ("__main__", "types"):
         yield from ((f".{name}", item) for name, item in attributes(value) if name[:1] != "_")

@@ -14,7 +14,7 @@ _BLOCK = 1024
 
 
 def begun_late(begin: Callable[[], Iterator[T]]) -> Iterator[T]:
-    """Calls `begin`, which must be native, only within the call that takes the first member."""
+    """Calls `begin` within the call that takes the first member: one step, if `begin` is native."""
     return itertools.chain.from_iterable(itertools.starmap(begin, [()]))
 
 

@@ -131,7 +131,8 @@ def _authorship(session: Session) -> Authorship:
 
 
 def _failed_cells(session: Session) -> set[int | None]:
-    return {record.execution_count for record in session.history if record.status == "error"}
+    records = list(session.history)  # in a subshell, a cell may end meanwhile
+    return {record.execution_count for record in records if record.status == "error"}
 
 
 def _made_in(

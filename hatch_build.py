@@ -10,7 +10,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE = Path("nbmem/kernel/tracking/_allocator.c")
+SOURCE = Path("nbmem/kernel/guard/_allocator.c")
 
 
 class AllocatorHook(BuildHookInterface):

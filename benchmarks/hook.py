@@ -11,7 +11,7 @@ import timeit
 import numpy as np
 
 from benchmarks.kernels import print_table
-from nbmem.kernel.tracking.allocator_hook import AllocatorHook
+from nbmem.kernel.guard.allocator_hook import AllocatorHook
 from nbmem.system.limits import Limits
 
 RAW_DOMAIN = 0

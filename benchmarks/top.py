@@ -7,6 +7,7 @@ import importlib.util
 import statistics
 import tempfile
 
+from benchmarks.kernels import round_trip
 from tests.rigs.notebook import SIMGPU, Notebook
 
 RUNS = 5
@@ -65,6 +66,23 @@ def measure_heap(folder, name, expression):
     notebook.close()
 
 
+def measure_flag(folder):
+    """What a flagged cell waits for, beyond its own work. The target is 0.3 s."""
+    notebook = Notebook(folder)
+    notebook.run("import numpy as np")
+    for kind in ("[i, str(i)]", "np.ones(10_000)"):
+        notebook.run(f"globals().update({{f'v{{i}}': {kind} for i in range(10_000)}})")
+        waits = []
+        for turn in range(RUNS):
+            seconds = round_trip(notebook, f"big{turn} = np.ones(15_000_000)")
+            record = notebook.last_record()
+            assert f"`big{turn}`" in record["findings"][0]["title"]
+            waits.append(seconds - record["seconds"])
+        notebook.run(f"del {', '.join(f'big{turn}' for turn in range(RUNS))}")
+        print(f"{'10,000 variables of ' + kind:36} flag {statistics.median(waits):.2f} s")
+    notebook.close()
+
+
 def measure_diagnosis(folder):
     notebook = Notebook(folder, launcher=[SIMGPU, "--"])
     notebook.run(PRELUDE + TRANSFORMER)
@@ -83,5 +101,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for name, expression in HEAPS.items():
             measure_heap(folder, name, expression)
+        measure_flag(folder)
         if importlib.util.find_spec("torch"):
             measure_diagnosis(folder)

@@ -16,8 +16,14 @@ def has_cuda_torch():
     return any("nvidia" in need for need in importlib.metadata.requires("torch") or ())
 
 
+WORKFLOW_LIBRARIES = ("duckdb", "lightning", "peft", "sklearn", "torch", "transformers", "xgboost")
+
 TIERS = {
     "gpu": (has_cuda_torch, "needs the CUDA build of PyTorch: pip install torch==2.14.1"),
+    "workflows": (
+        lambda: all(map(importlib.util.find_spec, WORKFLOW_LIBRARIES)),
+        "needs real libraries: pip install torch==2.14.1 -r tests/workflows/requirements.txt",
+    ),
     "browser": (
         lambda: shutil.which("chromium") and importlib.util.find_spec("playwright"),
         "needs chromium on PATH, and playwright",

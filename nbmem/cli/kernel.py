@@ -1,5 +1,6 @@
 """A kernel for `nbmem run`: nbclient runs its cells, and `kernel.supervised` answers questions."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -21,6 +22,7 @@ from nbmem.model.errors import BadInput
 
 _DEFAULT_KERNEL = "python3"
 _STARTUP_SECONDS = 300
+_MOST_STARTS = 3
 _PORT_TAKEN = "Address already in use"  # between Jupyter's choice of it and the kernel's start
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
@@ -105,12 +107,13 @@ def choose_kernel(notebook: NotebookFile, wanted: str | None) -> str:
 async def start_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
     """In the notebook's folder, as a front end starts it."""
     async with contextlib.AsyncExitStack() as stack:
-        try:
-            kernel = await stack.enter_async_context(_try_kernel(name, notebook))
-        except BadInput as error:
-            if _PORT_TAKEN not in str(error):
-                raise
-            kernel = await stack.enter_async_context(_try_kernel(name, notebook))
+        for tries_left in reversed(range(_MOST_STARTS)):
+            try:
+                kernel = await stack.enter_async_context(_try_kernel(name, notebook))
+                break
+            except BadInput as error:
+                if _PORT_TAKEN not in str(error) or not tries_left:
+                    raise
         yield kernel
 
 
@@ -135,9 +138,10 @@ async def _try_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
                 await client.async_start_new_kernel(
                     cwd=str(notebook.parent), env=environment, stdout=stream, stderr=stream
                 )
-            await client.async_start_new_kernel_client()
+            await _connect(client, console)
         except (OSError, RuntimeError) as error:
-            last_words = console.read_text(errors="replace").strip().rpartition("\n")[2]
+            lines = console.read_text(errors="replace").strip().splitlines()
+            last_words = next((line for line in lines if _PORT_TAKEN in line), "".join(lines[-1:]))
             raise BadInput(f"the kernel {name!r} did not start: {last_words or error}") from None
         else:
             yield Kernel(client, Path(folder))
@@ -146,6 +150,15 @@ async def _try_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
                 client.kc.stop_channels()
             if manager.has_kernel:
                 await manager.shutdown_kernel(now=not await manager.is_alive())
+
+
+async def _connect(client: Any, console: Path) -> None:
+    """A kernel whose iopub port was taken prints the error, and then hangs."""
+    connecting = asyncio.ensure_future(client.async_start_new_kernel_client())
+    while not (await asyncio.wait([connecting], timeout=0.2))[0]:
+        if _PORT_TAKEN in console.read_text(errors="replace"):
+            await client.km.provisioner.kill()
+    await connecting
 
 
 def _cell_error(error: dict[str, Any]) -> CellError:

@@ -1,12 +1,14 @@
 """Reading the notebook that `nbmem run` executes. Only what running it needs has to be valid."""
 
-import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbmem.inquiry.log_files import read_notebook_json
 from nbmem.model.errors import BadInput
 
 _PROSE_TYPES = ("markdown", "raw", "heading", "html", "plaintext")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _SKIP_TAG = "skip-execution"  # these two are nbclient's
 _MAY_FAIL_TAG = "raises-exception"
 
@@ -48,19 +50,10 @@ def read_notebook(name: str) -> NotebookFile:
 
 def _read_json(path: Path, name: str) -> Any:
     try:
-        content = path.read_bytes()
-        if not content.strip():
-            raise BadInput(f"{name} is empty")
-        return json.loads(content)
+        with path.open("rb") as stream:
+            return read_notebook_json(stream, name)
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror}") from None
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise BadInput(f"{name} is not a notebook: its JSON is broken at {where}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{name} is not a notebook: it is not UTF-8 text") from None
-    except RecursionError:
-        raise BadInput(f"{name} is not a notebook: its JSON is nested too deeply") from None
 
 
 def _code_cell(cell: dict[str, Any]) -> CodeCell | None:
@@ -75,6 +68,8 @@ def _code_cell(cell: dict[str, Any]) -> CodeCell | None:
     if _SKIP_TAG in tags or not source.strip():
         return None
     cell_id = cell.get("id") or metadata.get("id")  # the second is Colab's
+    if _UNDECODED.search(source):
+        raise BadInput("the notebook has a cell that is not UTF-8 text")
     return CodeCell(source, str(cell_id) if cell_id else None, _MAY_FAIL_TAG in tags)
 
 

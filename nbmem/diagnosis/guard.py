@@ -1,14 +1,67 @@
 """What to say when the guard warns, or stops a cell."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nbmem.model.cells import CellRecord
 from nbmem.model.explanation import Explanation
 from nbmem.model.findings import Finding, Remedy
-from nbmem.model.guard import Alarm
-from nbmem.model.holders import Growth
-from nbmem.model.readings import LIMIT_NAMES
+from nbmem.model.guard import Alarm, Protection, WorkerKill
+from nbmem.model.holders import Growth, in_words
+from nbmem.model.readings import LIMIT_NAMES, Headroom
 from nbmem.model.sizes import MIB, format_size
+
+_LARGE_OVERSHOOT = 128 * MIB
+
+
+def describe_protection(guard: Protection) -> str:
+    """For `%nbmem guard`."""
+    if not guard.is_supported:
+        return "The guard is not active: it needs Linux."
+    if not guard.has_signal:
+        return "The guard is not active: another library has taken its signal, SIGURG."
+    if not guard.has_watchdog:
+        return "The guard is not active: its watchdog does not start."
+    if guard.mode == "off":
+        return "The guard is off: a cell that runs out of RAM kills the kernel."
+    if guard.mode == "warn":
+        return "The guard only warns: a cell that runs out of RAM still kills the kernel."
+    line = guard.enforced
+    if guard.ram_limit and guard.ram_limit < line.limit:
+        line = Headroom(guard.ram_limit, "setting", 0)
+    limit = f"{format_size(line.limit)} ({LIMIT_NAMES[line.source]})"
+    sentences = [f"The guard is on: it stops a growing cell short of {limit}."]
+    if (declared := guard.tightest).limit < line.limit:
+        sentences.append(
+            f"It does not protect {LIMIT_NAMES[declared.source]} of {format_size(declared.limit)}, "
+            "which is only declared. To enforce that, run "
+            f'`%config NbMem.ram_limit = "{declared.limit // MIB}MiB"`.'
+        )
+    return " ".join([*sentences, _describe_hook(guard)])
+
+
+def _describe_hook(guard: Protection) -> str:
+    if not guard.has_hook:
+        return (
+            "One huge allocation cannot be refused, because the allocator hook was not built: "
+            "reinstall nbmem with a C compiler and Python's headers."
+        )
+    numpy = {
+        True: "and NumPy's",
+        False: "(but not of NumPy's, which has another handler)",
+        None: "(and NumPy's, once it is imported)",
+    }[guard.hooks_numpy]
+    return f"The allocator hook refuses a huge allocation of Python's {numpy} that cannot fit."
+
+
+def kills_finding(kills: Sequence[WorkerKill]) -> Finding:
+    count, is_one = kills[-1].execution_count, len(kills) == 1
+    who = "a worker" if is_one else f"{len(kills)} workers"
+    title = f"nbmem ended {who} of {f'cell {count}' if count else 'a stopped cell'}"
+    which = in_words((f"pid {kill.pid} ({format_size(kill.size)})" for kill in kills), most=6)
+    evidence = f"{'It' if is_one else 'They'} went on growing past the limit: {which}."
+    remedy = Remedy("A pool that lost a worker may have to be made again.")
+    return Finding("worker-ended", title, (evidence,), (remedy,))
 
 
 def stop_message(alarm: Alarm) -> str:
@@ -22,6 +75,8 @@ def alarm_finding(alarm: Alarm) -> Finding:
     if alarm.strike:
         did = f"refused {format_size(alarm.requested)}" if alarm.requested else "raised an error"
         title = f"the guard {did} in this cell, which went on"
+        if not alarm.was_raised:
+            title = "this cell passed the limit, and ended before it could be stopped safely"
         return Finding(_code(alarm), title, _figures(alarm))
     if alarm.reason == "neighbour":
         title = f"only {left} RAM is left, and it is not this cell that grows"
@@ -30,6 +85,8 @@ def alarm_finding(alarm: Alarm) -> Finding:
     outlook = (
         "it will now swap, and slow down" if alarm.reason == "swapping" else "it may be killed"
     )
+    if alarm.room.source == "setting":
+        outlook = "it is reaching `NbMem.ram_limit`"
     title = f"only {left} RAM is left and this cell is growing: {outlook}"
     return Finding("ram-nearly-gone", title, _figures(alarm))
 
@@ -40,17 +97,30 @@ def explain_stop(
     line: int | None,
     culprits: Sequence[Growth],
     general: Explanation | None,
+    half_imported: str | None = None,
 ) -> Explanation:
     """`general` is what the error would have been told without the guard: its causes are kept."""
     cell = "this cell" if record.execution_count is None else f"cell {record.execution_count}"
     place = f"{cell} at line {line}" if line else cell
     why = "for passing its limit" if alarm.reason == "bound" else "before RAM ran out"
+    why = "at `NbMem.ram_limit`" if alarm.room.source == "setting" else why
     facts = {
         "requested": alarm.requested,
         "allowed": alarm.bound or alarm.room.limit,
         "process_used": record.ram.after,
     }
     own = _stop_finding(alarm, [growth for growth in culprits[:3] if growth.ram >= 8 * MIB])
+    if (
+        alarm.bound
+        and (rise := record.ram.peak - record.ram.before) > alarm.bound + _LARGE_OVERSHOOT
+    ):
+        overshoot = (
+            f"It got to {format_size(rise)}, because an import, a library's threads or one call "
+            "into native code must finish first."
+        )
+        own = replace(own, evidence=(*own.evidence, overshoot))
+    if half_imported:
+        own = _with_broken_import(own, half_imported)
     causes = general.findings if general else ()
     if alarm.reason == "bound":  # freeing what was there before the cell does not help
         causes = tuple(f for f in causes if not any(remedy.action for remedy in f.remedies))
@@ -64,6 +134,12 @@ def explain_stop(
         execution_count=record.execution_count,
         line=line,
     )
+
+
+def _with_broken_import(finding: Finding, package: str) -> Finding:
+    restart = Remedy("Save your variables, and restart the kernel before you import it again.")
+    title = f"Your variables are safe, but `{package}` is half imported"
+    return replace(finding, title=title, remedies=(restart,), severity="warning")
 
 
 def _code(alarm: Alarm) -> str:
@@ -97,12 +173,10 @@ def _stop_finding(alarm: Alarm, culprits: Sequence[Growth]) -> Finding:
             remedies.append(
                 Remedy(text, returns=holder.frees or None, action=f"free {holder.name}")
             )
-    if alarm.stopped_workers:
-        evidence.append(
-            f"Workers of this cell went on growing; {alarm.stopped_workers} were ended."
-        )
     if alarm.reason == "bound":
         remedies.append(Remedy("Raise `--limit`, or work in smaller pieces."))
+    elif alarm.room.source == "setting":
+        remedies.append(Remedy("Raise `NbMem.ram_limit`, or work in smaller pieces."))
     elif (alarm.requested or 0) <= alarm.room.available:
         text, cost = "If it was nearly done, let it use the last RAM.", "the kernel may die"
         remedies.append(Remedy(text, "%nbmem guard warn", cost=cost))

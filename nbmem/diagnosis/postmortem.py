@@ -26,6 +26,7 @@ _MORE_RAM: dict[LimitSource, str] = {
     "cgroup": "Raise the container's memory limit, or choose a larger runtime.",
     "jupyterhub": "Ask for a larger server on the hub.",
     "slurm": "Ask Slurm for more, with `--mem`.",
+    "setting": "Run it where it can have more RAM.",
 }
 
 
@@ -54,7 +55,17 @@ def examine(moments: LastMoments) -> PostMortem:
         _largest_in_ram(moments)[:5],
         tuple(Point(round(at - moments.time, 3), sample.tree) for at, sample in moments.samples),
         (_finding(cause, moments, ram, _signal_name(number)),),
+        _damage_notes(moments.damaged_entries),
     )
+
+
+def _damage_notes(count: int) -> tuple[str, ...]:
+    what = (
+        "1 damaged entry of the journal was"
+        if count == 1
+        else f"{count:,} damaged entries of the journal were"
+    )
+    return (f"{what} skipped, so this may be incomplete.",) if count else ()
 
 
 def _verdict(moments: LastMoments, signal_name: str | None) -> tuple[DeathCause, Certainty]:

@@ -80,7 +80,7 @@ def ram_notes(facts: RamFacts) -> list[str]:
             "Only a restart returns it; with `TF_ENABLE_ONEDNN_OPTS=0` there is no such pool."
         )
     if unexplained >= least and facts.is_cut_short:
-        notes.append("Time ran out before every object was seen: sizes marked ~ may be too low.")
+        notes.append("Time ran out before every object was seen, so holders may be missing.")
     elif unexplained >= least and facts.is_just_released:
         notes.append(
             f"No Python object that nbmem can measure holds {format_size(unexplained)}, and no "

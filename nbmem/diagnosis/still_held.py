@@ -4,32 +4,39 @@ import re
 from collections.abc import Sequence
 
 from nbmem.model.findings import Finding, Remedy
-from nbmem.model.holders import Holder, as_label, in_words
+from nbmem.model.holders import Holder, as_label, in_words, size_in_words
 from nbmem.model.sizes import format_size
 
 _LISTED = 6
 
 
-def still_held(names: Sequence[str], size: int, holders: Sequence[Holder]) -> Finding:
-    """The title is one line. Without holders, no reference to the memory was found."""
+def still_held(
+    names: Sequence[str], size: int, holders: Sequence[Holder], is_whole: bool = True
+) -> Finding:
+    """The title is one line. Without holders, no reference to the memory was found.
+
+    `is_whole` is whether that search saw every object.
+    """
     deleted = in_words(map(as_label, names))
     if not holders:
         return Finding(
             "still-held",
             f"deleted {deleted}, but {format_size(size)} has not come back",
             (
-                "No reference to it was found. It may be in a cycle that awaits the collector, "
-                "or in an allocator's free lists.",
+                f"No reference to it was found{'' if is_whole else ' in the time available'}. It "
+                "may be in a cycle that awaits the collector, or in an allocator's free lists.",
             ),
             (Remedy("Collect garbage and release the allocators' caches.", action="free"),),
         )
     verb = "holds" if len(holders) == 1 else "hold"
     who = in_words((holder.label for holder in holders), most=2)
     evidence = tuple(
-        f"{holder.label} ({holder.description}) keeps {format_size(holder.ram + holder.gpu)}."
+        f"{holder.label} ({holder.description}) keeps "
+        f"{size_in_words(holder.ram + holder.gpu, holder.at_least)}."
         for holder in holders[:_LISTED]
     )
-    title = f"deleted {deleted}, but {who} still {verb} {format_size(size)}"
+    held = size_in_words(size, any(holder.at_least for holder in holders))
+    title = f"deleted {deleted}, but {who} still {verb} {held}"
     return Finding("still-held", title, evidence, tuple(_remedies(holders, size)))
 
 

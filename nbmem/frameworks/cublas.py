@@ -10,15 +10,20 @@ from nbmem.frameworks import Release
 def workspace_releases() -> list[Release]:
     """Empty where a captured CUDA graph may point into them. They are made again when needed."""
     torch: Any = sys.modules.get("torch")
-    cuda = sys.modules.get("torch.cuda")
-    if not hasattr(cuda, "is_initialized") or not torch.cuda.is_initialized():
+    if (
+        not hasattr(getattr(torch, "cuda", None), "is_initialized")
+        or not torch.cuda.is_initialized()
+    ):
         return []
     clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
     return [("cuBLAS workspaces", clear)] if clear and not _may_have_graphs(torch) else []
 
 
 def _may_have_graphs(torch: Any) -> bool:
-    segments = torch.cuda.memory_snapshot()
+    try:
+        segments = torch.cuda.memory_snapshot()
+    except RuntimeError:  # cudaMallocAsync and pluggable allocators do not tell
+        return True
     if any(tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0) for segment in segments):
         return True
     # A graph that allocated nothing while it was captured has no pool.

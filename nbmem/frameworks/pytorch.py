@@ -16,8 +16,10 @@ def read_pools(torch: ModuleType) -> list[PoolReading]:
             stats = read_stats(ordinal)
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             # Zeros from a device that PyTorch never used would hide other libraries' memory there.
-            if live["allocated"] or reserved["current"]:
-                figures = live["current"], reserved["current"], live["peak"], live["allocated"]
+            if live["peak"] or live["allocated"] or reserved["current"]:
+                # cudaMallocAsync keeps no running total.
+                ever = live["allocated"] if live["allocated"] >= live["peak"] else None
+                figures = live["current"], reserved["current"], live["peak"], ever
                 pools.append(PoolReading("PyTorch", _device(torch, backend, ordinal), *figures))
     if _uses_metal(torch):
         mps = torch.mps
@@ -46,7 +48,14 @@ def _empty_cache(torch: ModuleType, backend: str) -> None:
 
 def _started_backends(torch: ModuleType) -> list[str]:
     names = vars(torch)
-    return [name for name in ("cuda", "xpu") if name in names and names[name].is_initialized()]
+    started = [name for name in ("cuda", "xpu") if name in names and names[name].is_initialized()]
+    return [name for name in started if name != "cuda" or not _has_pluggable_allocator(torch)]
+
+
+@functools.cache
+def _has_pluggable_allocator(torch: ModuleType) -> bool:
+    """Such as RMM's. It keeps no statistics, so the driver's figure stands in."""
+    return bool(torch.cuda.get_allocator_backend() == "pluggable")
 
 
 @functools.cache

@@ -3,12 +3,17 @@
 import builtins
 import contextlib
 import dis
+import gc
 import inspect
 import sys
-from collections.abc import Iterator
-from types import FrameType, TracebackType
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import FrameType, FunctionType, TracebackType
+from typing import TypeVar
 
 from nbmem.heap.static import built_in, is_a
+
+T = TypeVar("T")
 
 _GROUP = getattr(builtins, "BaseExceptionGroup", ())
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -66,13 +71,56 @@ def locals_of(frame: FrameType) -> dict[str, object]:
     return found
 
 
+def function_of(frame: FrameType) -> FunctionType | None:
+    """From Python 3.11 a frame keeps its function, and so that function's closure and defaults."""
+    functions = (item for item in gc.get_referents(frame) if type(item) is FunctionType)
+    return next((item for item in functions if item.__code__ is frame.f_code), None)
+
+
 def clear(frames: list[FrameType]) -> None:
     """Drop the locals of the frames that have ended. Their tracebacks still print."""
-    for frame in frames:
-        if not _may_resume(frame):
-            with contextlib.suppress(RuntimeError):  # it is still running
-                frame.clear()
-                frame.f_locals  # noqa: B018 (refreshes the snapshot, which would keep them)
+    cleared = [frame for frame in frames if not _may_resume(frame) and _clear_locals(frame)]
+    # A closure's cell may be all that keeps the function of another of these frames.
+    while _empty_orphaned_closures(cleared):
+        pass
+
+
+def _clear_locals(frame: FrameType) -> bool:
+    # Before Python 3.13, `locals()` gives the frame's own snapshot, which would be emptied too.
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(frame.f_locals) > 2:
+        return False
+    try:
+        frame.clear()
+    except RuntimeError:  # it is still running
+        return False
+    frame.f_locals  # noqa: B018 (refreshes the snapshot, which would keep them)
+    return True
+
+
+def _empty_orphaned_closures(cleared: list[FrameType]) -> bool:
+    """Those that nothing but these frames can reach. Returns whether any had a value."""
+    functions = _held_only_as_listed(filter(None, map(function_of, cleared)))
+    has_emptied = False
+    for cell in _held_only_as_listed(c for f in functions for c in f.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it is empty
+            cell.cell_contents  # noqa: B018
+            del cell.cell_contents
+            has_emptied = True
+    return has_emptied
+
+
+def _held_only_as_listed(references: Iterable[T]) -> list[T]:
+    """The objects that have no more references than they have entries here."""
+    listed = [*references, object()]  # the last shows how many references this function has itself
+    entries = Counter(map(id, listed))
+    distinct = list(dict(zip(map(id, listed), listed, strict=True)).values())
+    del listed
+    *counts, own = map(sys.getrefcount, distinct)
+    return [
+        item  # type: ignore[misc]
+        for item, count in zip(distinct, counts, strict=False)
+        if count - own <= entries[id(item)]
+    ]
 
 
 def _may_resume(frame: FrameType) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbmem.heap import libraries, moving
+from nbmem.heap import finalizers, libraries, moving
 from nbmem.heap.modules import is_library_file
 from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
 from nbmem.heap.static import attributes, class_dict, class_flags, is_a, module_of, mro
@@ -47,6 +47,7 @@ class Layout:
     contents: Callable[[Any], list[Any]] = gc.get_referents
     family: Family = "object"
     reader: Reader | None = None
+    has_outward_del: bool = False
 
 
 class Layouts(dict[int, Layout]):
@@ -89,6 +90,8 @@ def _layout_of(example: object) -> Layout:
             if kind is not base:
                 contents = functools.partial(_subclass_contents, base, contents)
             return Layout(Kind.COMPOSITE, sizeof, overhead, contents, "container")
+    if finalizers.has_outward_del(kind):
+        return Layout(Kind.SINGULAR, sizeof, overhead, has_outward_del=True)
     how = Kind.SINGULAR if issubclass(kind, (type, types.ModuleType)) else Kind.COMPOSITE
     return Layout(how, sizeof, overhead)
 

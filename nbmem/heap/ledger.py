@@ -1,12 +1,13 @@
 """Divides a graph's bytes among its holders, so that each byte counts once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from nbmem.heap.describe import describe, length_of
 from nbmem.heap.graph import Graph
 from nbmem.heap.parts import Root
+from nbmem.heap.static import class_name
 from nbmem.heap.walk import Node, Walk
 from nbmem.model.holders import HOLDER_KINDS, Family, HolderKind
 from nbmem.model.sizes import KIB, MIB
@@ -47,12 +48,21 @@ class Account:
 class Ledger:
     """The accounts, largest first. It outlives the walk."""
 
-    def __init__(self, walk: Walk, graph: Graph) -> None:
+    def __init__(
+        self, walk: Walk, graph: Graph, finalized: Collection[object] | None = None
+    ) -> None:
+        """`finalized` are the ids of objects that have a finalizer registered."""
         accounts, bits = _open_accounts(walk, graph)
         members = defaultdict(list)
         for number, mask in enumerate(graph.spread_bits(bits)):
             members[mask].append(number)
         self._pools = {mask: graph.tally(numbers) for mask, numbers in members.items() if mask}
+        self._finalized = {
+            mask: class_name(type(node.value))
+            for mask, numbers in (members.items() if finalized is not None else ())
+            for node in map(graph.nodes.__getitem__, numbers)
+            if node.key in (finalized or ()) or walk.layouts.of(node.value).has_outward_del
+        }
 
         sharers = {
             mask: [accounts[bit.bit_length() - 2] for bit in _bits_of(mask & ~_UNLISTED)]
@@ -94,6 +104,12 @@ class Ledger:
         for mask, pool in self._pools_of_only(accounts):
             sizes.update(dict.fromkeys(_bits_of(mask), measure(pool)))
         return sizes
+
+    def finalizer_run_by(self, account: Account, going: Iterable[Account]) -> str | None:
+        """The class of an object that acts outside the process when `account` goes with these."""
+        others = ~sum({item.bit for item in going})
+        masks = (mask for mask in self._finalized if mask & account.bit and not mask & others)
+        return next(map(self._finalized.__getitem__, masks), None)
 
     def _pools_of_only(self, accounts: Iterable[Account]) -> Iterator[tuple[int, Tally]]:
         others = ~sum({account.bit for account in accounts})

@@ -65,7 +65,8 @@ class Boundary:
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith(_library_folders()) or "-packages" + os.sep in path
+    is_cython = path.endswith((".pyx", ".pxi", ".pxd"))  # its tracebacks have relative paths
+    return is_cython or path.startswith(_library_folders()) or "-packages" + os.sep in path
 
 
 @functools.cache

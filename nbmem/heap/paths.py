@@ -30,6 +30,9 @@ class Marks(NamedTuple):
     """The id of each one's type, in case its address is used again."""
     whole: Key | None
     tally: Tally
+    is_cut_short: bool = False
+    is_sampled: bool = False
+    """It has large parts that are not among the marks."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,15 @@ class Path:
     holds: Tally
     alone: Tally
     estimated: bool
+    is_cut_short: bool
 
 
 class Search(NamedTuple):
     paths: list[Path]
     """Largest first."""
     is_cut_short: bool
+    """Time ran out in the notebook's own objects."""
+    has_seen_libraries: bool
 
 
 class _Route(NamedTuple):
@@ -96,7 +102,9 @@ def mark(walk: Walk, *, own_only: bool) -> Marks:
         and (node is whole or _is_recognisable(node, layouts[node.number], graph))
         and not (own_only and is_in_graph[node.number])
     }
-    return Marks(types, whole.key, graph.tally(node.number for node in parts))
+    is_sampled = any(graph.is_estimate(node.number) for node in parts if node.key in types)
+    tally = graph.tally(node.number for node in parts)
+    return Marks(types, whole.key, tally, walk.is_cut_short, is_sampled or walk.was_thinned)
 
 
 def _is_recognisable(node: Node, layout: Layout, graph: Graph) -> bool:
@@ -146,9 +154,11 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
             whence = root.name, root.kind, root.execution_count
             what = describe(end, walk.layouts), length_of(end)
             is_estimate = any(map(graph.is_estimate, numbers))
-            paths.append(Path(name, *whence, *what, holds, alone, is_estimate))
+            is_partial = marks.is_cut_short or marks.is_sampled or walk.was_thinned
+            is_cut_short = walk.is_cut_short or (is_partial and whole not in reached)
+            paths.append(Path(name, *whence, *what, holds, alone, is_estimate, is_cut_short))
     paths.sort(key=lambda path: -round(path.holds.size / _WORTH_A_PATH))
-    return Search(paths, any(node.is_cut_short for node in graph.nodes))
+    return Search(paths, walk.is_cut_short or walk.was_thinned, walk.has_seen_libraries)
 
 
 def _extended(name: str, spelling: str) -> str:

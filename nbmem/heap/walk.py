@@ -93,6 +93,11 @@ class Walk:
         self.by_key: dict[Key, Node] = {}
         self.layouts = Layouts()
         self.clock = clock
+        self.is_cut_short = False
+        """Time ran out in the notebook's own objects."""
+        self.was_thinned = False
+        """A frontier grew too wide for the time left, and only a sample of it was followed."""
+        self.has_seen_libraries = False
         self._boundary = boundary
         self._wanted = wanted
         self._keeps_trails = keeps_trails
@@ -107,6 +112,7 @@ class Walk:
             if queue:
                 self._unfinished.append(queue)
         self._resume(deadline)
+        self.is_cut_short = bool(self._unfinished)
 
     def add_libraries(self, roots: Iterable[Root], deadline: float) -> None:
         """For thousands of roots that are nearly all tiny, and forgotten at once if they are."""
@@ -123,6 +129,7 @@ class Walk:
             elif len(self.nodes) == nodes + 1 and self._is_trifle(self.nodes[-1]):
                 del self.by_key[id(root.value)], self.nodes[-1], self.roots[-1]
         self._resume(deadline)
+        self.has_seen_libraries = not self._unfinished
 
     def _add_root(self, root: Root, queue: _Queue) -> None:
         is_object = self.layouts.of(root.value).kind not in (Kind.IGNORED, Kind.BUFFER, Kind.CROWD)
@@ -281,6 +288,7 @@ class Walk:
 
     def _thinned(self, queue: _Queue) -> _Queue:
         """A sample of a frontier that has grown wide without any wide container, as in a tree."""
+        self.was_thinned = True
         kept, chance, chosen = _Queue(), random.Random(0), 0
         samples: dict[int, Node] = {}
         for position, (value, node, trail) in enumerate(queue):

@@ -104,7 +104,8 @@ class Doctor:
             return f"/{group.folder.relative_to(self.root)}/{file}"
         if ram.limit_source == "slurm":
             return "SLURM_MEM_PER_" + ("NODE" if "SLURM_MEM_PER_NODE" in self.environ else "CPU")
-        return "MEM_LIMIT" if ram.limit_source == "jupyterhub" else "the host"
+        names = {"jupyterhub": "MEM_LIMIT", "setting": "NbMem.ram_limit"}
+        return names.get(ram.limit_source, "the host")
 
     def _cards(self) -> tuple[CardReading, ...]:
         pid = self.kernel.pid if self.kernel else os.getpid()

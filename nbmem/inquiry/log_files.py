@@ -4,13 +4,14 @@ import codecs
 import gzip
 import io
 import itertools
-import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbmem.inquiry import notebook_json
 from nbmem.model.errors import BadInput
 
 _CHUNK = 1 << 20
@@ -43,7 +44,16 @@ def read_file(stream: io.BufferedIOBase, name: str) -> Iterator[str] | list[Cell
         raise BadInput(f"{name} is a binary file, not a log or a notebook")
     chunks = itertools.chain([head], chunks)
     is_notebook = name.lower().endswith((".ipynb", ".ipynb.gz")) or _NOTEBOOK.match(sample)
-    return _outputs("".join(chunks), name) if is_notebook else chunks
+    return _outputs(_notebook(chunks, stream, name), name) if is_notebook else chunks
+
+
+def read_notebook_json(stream: io.BufferedIOBase, name: str) -> Any:
+    return _notebook(_decode(stream, name), stream, name)
+
+
+def _notebook(chunks: Iterator[str], stream: io.BufferedIOBase, name: str) -> Any:
+    notebook_json.check_size(os.fstat(stream.fileno()).st_size if stream.seekable() else 0, name)
+    return notebook_json.load(chunks, name)
 
 
 def _decode(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
@@ -85,17 +95,15 @@ class _Rejoined(io.RawIOBase):
         return self._head.read(size) or self._rest.read(size)
 
 
-def _outputs(source: str, name: str) -> list[CellOutput]:
+def _outputs(notebook: Any, name: str) -> list[CellOutput]:
     """Only what the cells printed or raised: their code and prose may mention anything."""
     try:
-        cells = [cell for cell in json.loads(source)["cells"] if cell["cell_type"] == "code"]
+        cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
         outputs = [
             CellOutput(position, _count(cell), "\n".join(map(_text, cell.get("outputs", ()))))
             for position, cell in enumerate(cells, 1)
         ]
-    except json.JSONDecodeError as error:
-        raise BadInput(f"{name} is not a valid notebook: bad JSON at line {error.lineno}") from None
-    except (KeyError, TypeError, AttributeError, RecursionError):
+    except (KeyError, TypeError, AttributeError):
         raise BadInput(f"{name} is not a notebook of format 4") from None
     return [output for output in outputs if output.text]
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from nbmem.journal import store
 from nbmem.journal.ending import last_entry, last_moments
-from nbmem.journal.reader import read_identity
+from nbmem.journal.entries import FORMAT
+from nbmem.journal.reader import Header, needs_newer_nbmem, read_header
 from nbmem.model.life import Identity
 from nbmem.model.postmortem import PostMortem
 from nbmem.system.deaths import machine_id
@@ -29,6 +30,8 @@ def is_alive(path: Path, identity: Identity) -> bool:
 
 def of_journal(path: Path) -> PostMortem | None:
     """For a kernel that is no longer alive. None if it ended normally."""
+    if (header := read_header(path)) and header.is_later:
+        raise needs_newer_nbmem(path, header.format)
     last = last_entry(path)
     # The watchdog may be writing its last entry at this very moment.
     while (
@@ -72,13 +75,26 @@ def latest(notebook: str | None = None) -> PostMortem | None:
     return None
 
 
+def unreadable_journals() -> list[tuple[Path, Header]]:
+    """Those whose header is damaged, or of a later format that has changed it."""
+    return [(path, header) for path, header in _headers() if not _identity(header)]
+
+
 def _journals() -> Iterator[tuple[Path, Identity]]:
-    return ((path, identity) for path in store.journals() if (identity := read_identity(path)))
+    return ((path, identity) for path, header in _headers() if (identity := _identity(header)))
+
+
+def _headers() -> Iterator[tuple[Path, Header]]:
+    return ((path, header) for path in store.journals() if (header := read_header(path)))
+
+
+def _identity(header: Header) -> Identity | None:
+    return header.identity if header.format == FORMAT or header.is_later else None
 
 
 def _is_for(identity: Identity, notebook: str) -> bool:
     recorded = os.path.join(identity.folder or "", identity.notebook or "")
-    return os.path.realpath(recorded) == os.path.realpath(notebook)
+    return "\0" not in recorded and os.path.realpath(recorded) == os.path.realpath(notebook)
 
 
 def _are_related(one: Identity, other: Identity) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from nbmem.journal.entries import Entry
+from nbmem.journal.validation import is_valid
 from nbmem.model.cells import Point
 from nbmem.model.readings import Status
 from nbmem.model.report import Sample
@@ -11,7 +12,8 @@ _MAX_POINTS = 600
 
 
 def samples_in(entries: Iterable[Entry]) -> list[Sample]:
-    return [Sample(e.time, Status.from_dict(e.data)) for e in entries if e.kind == "sample"]
+    samples = (entry for entry in entries if entry.kind == "sample" and is_valid(entry))
+    return [Sample(entry.time, Status.from_dict(entry.data)) for entry in samples]
 
 
 def timeline(samples: Sequence[Sample]) -> tuple[Point, ...]:

@@ -4,7 +4,8 @@ from collections import deque
 from pathlib import Path
 
 from nbmem.journal.entries import Entry
-from nbmem.journal.reader import read_entries, read_identity, read_tail
+from nbmem.journal.reader import JournalReader, read_identity, read_tail
+from nbmem.journal.validation import is_valid
 from nbmem.model.holders import Holder
 from nbmem.model.life import Death, RunningCell
 from nbmem.model.postmortem import LastMoments
@@ -25,7 +26,11 @@ def last_moments(path: Path) -> LastMoments | None:
         return None
     latest: dict[str, Entry] = {}
     samples: deque[Entry] = deque()
-    for entry in read_entries(path):
+    reader, invalid = JournalReader(path), 0
+    for entry in reader.read_new():
+        if not is_valid(entry):
+            invalid += 1
+            continue
         latest[entry.kind] = entry
         if entry.kind == "sample":
             samples.append(entry)
@@ -38,10 +43,11 @@ def last_moments(path: Path) -> LastMoments | None:
     data = {kind: entry.data for kind, entry in latest.items()}
     return LastMoments(
         identity,
-        max(entry.time for entry in latest.values()),
+        max((entry.time for entry in latest.values()), default=0),
         Death.from_dict(data["death"]) if "death" in data else None,
         RunningCell.from_dict(data["start"]) if "start" in data else None,
         data.get("line"),
         tuple((sample.time, Ram.from_dict(sample.data["ram"])) for sample in samples),
         tuple(map(Holder.from_dict, data.get("holders", ()))),
+        invalid + reader.torn_lines,
     )

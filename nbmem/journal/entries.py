@@ -14,6 +14,7 @@ Kind = Literal[
     "freed",
     "explanation",
     "warning",
+    "kill",
     "line",
     "death",
     "end",

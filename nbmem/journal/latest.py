@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from nbmem.journal.reader import read_tail
+from nbmem.journal.validation import is_valid
 from nbmem.model.readings import Status
 
 
 def latest_status(path: Path) -> Status | None:
     """None while there is no sample yet, and once tracking has ended."""
-    for entry in reversed(read_tail(path)):
+    for entry in filter(is_valid, reversed(read_tail(path))):
         if entry.kind in ("sample", "end", "death"):
             return Status.from_dict(entry.data) if entry.kind == "sample" else None
     return None

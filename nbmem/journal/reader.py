@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from nbmem.journal.entries import FORMAT, Entry, decode
+from nbmem.journal.validation import is_valid
 from nbmem.model.errors import BadInput
 from nbmem.model.life import Identity
 
@@ -24,13 +26,40 @@ def read_tail(path: Path, size: int = 1 << 17) -> list[Entry]:
         return []
 
 
+class Header(NamedTuple):
+    format: object
+    identity: Identity | None
+    """None if it is damaged."""
+
+    @property
+    def is_later(self) -> bool:
+        return type(self.format) is int and self.format > FORMAT
+
+
+def read_header(path: Path) -> Header | None:
+    """None for a file that is missing, or does not have its first line yet."""
+    try:
+        with path.open("rb") as file:
+            line = file.readline(1 << 16)
+    except OSError:
+        return None
+    entry = decode(line)
+    if entry and entry.kind == "header" and isinstance(entry.data, dict):
+        identity = Identity.from_dict(entry.data) if is_valid(entry) else None
+        return Header(entry.data.get("format"), identity)
+    return Header(None, None) if line.endswith(b"\n") else None
+
+
 def read_identity(path: Path) -> Identity | None:
     """None for a file that is unreadable, damaged or in a later format."""
-    try:
-        header = next(read_entries(path), None)
-        return Identity.from_dict(header.data) if header and header.kind == "header" else None
-    except (BadInput, TypeError):
-        return None
+    header = read_header(path)
+    return header.identity if header and header.format == FORMAT else None
+
+
+def needs_newer_nbmem(path: Path, found: object) -> BadInput:
+    return BadInput(
+        f"{path} has journal format {found}, which needs a newer nbmem; this one reads {FORMAT}"
+    )
 
 
 class JournalReader:
@@ -38,6 +67,7 @@ class JournalReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.torn_lines = 0
         self._last_number = 0
         self._last_line = b""
         self._offset = 0
@@ -53,6 +83,7 @@ class JournalReader:
                     if not line.endswith(b"\n"):
                         return  # still being written
                     entry = decode(line)
+                    self.torn_lines += entry is None
                     if entry and entry.kind == "header":
                         self._check_format(entry)
                     self._last_line, self._offset = line, self._offset + len(line)
@@ -64,5 +95,5 @@ class JournalReader:
 
     def _check_format(self, header: Entry) -> None:
         found = header.data.get("format") if isinstance(header.data, dict) else None
-        if found != FORMAT:
-            raise BadInput(f"{self.path} has journal format {found}; this nbmem reads {FORMAT}")
+        if Header(found, None).is_later:
+            raise needs_newer_nbmem(self.path, found)

@@ -1,11 +1,13 @@
 """What the first `%load_ext nbmem` of a kernel says."""
 
+import contextlib
 import threading
 from typing import Any
 
 from nbmem.kernel import front_end
 from nbmem.kernel.faults import Boundary
 from nbmem.kernel.session import Session
+from nbmem.model.errors import BadInput
 from nbmem.model.postmortem import PostMortem
 
 _DISK_SECONDS = 1.5
@@ -25,7 +27,7 @@ def _report_previous_death(session: Session, shell: Any) -> None:
     reports: list[PostMortem | None] = []
 
     def look() -> None:
-        with _LOOKING:
+        with _LOOKING, contextlib.suppress(BadInput):  # `%nbmem postmortem` says it if asked
             reports.append(session.postmortem())
 
     def show_when_found(result: object = None) -> None:

@@ -18,6 +18,7 @@ from nbmem.kernel.tracking.link import Link
 from nbmem.kernel.tracking.meter import Meter
 from nbmem.model.gpus import CardReading, combine
 from nbmem.model.readings import ProcessMemory, Ram, Status
+from nbmem.model.sizes import parse_size
 from nbmem.system.limits import Limits
 from nbmem.watchdog import protocol
 
@@ -44,6 +45,10 @@ class Session:
     def __init__(self) -> None:
         self.settings = NbMem(parent=self.shell)
         self.limits = Limits()
+        self.ram_limit: int | None = None
+        """The setting of that name, in bytes."""
+        self._apply_ram_limit()
+        self.settings.observe(self._apply_ram_limit, "ram_limit")
         self.link = Link()
         self.meter = Meter(self.link, self.settings)
         self.history: deque[CellRecord] = deque()
@@ -113,6 +118,12 @@ class Session:
         from nbmem.kernel.interface import output
 
         output.show(self, value)
+
+    def _apply_ram_limit(self, change: object = None) -> None:
+        self.limits.set_ram_limit(None)  # a percentage is of the other limits
+        typed = self.settings.ram_limit
+        self.ram_limit = typed and parse_size(str(typed)).of(self.limits.read(0).limit)
+        self.limits.set_ram_limit(self.ram_limit)
 
 
 def current() -> Session:

@@ -32,12 +32,19 @@ class NbMem(Configurable):
     guard: Any = Enum(
         ["on", "warn", "off"], "on", help="Stop a cell just before RAM runs out, or only warn."
     ).tag(config=True)
+    ram_limit: Any = Union(
+        [Int(min=1), Unicode()],
+        default_value=None,
+        allow_none=True,
+        help="A limit for the kernel with its workers, which the guard enforces.",
+    ).tag(config=True)
     history_size = Int(10_000, min=1, help="How many cells' records to keep.").tag(config=True)
 
-    @validate("grew_size", "grew_share", "spike_size", "rerun_size", "near_limit_size")
+    @validate("grew_size", "grew_share", "spike_size", "rerun_size", "near_limit_size", "ram_limit")
     def _check_size(self, proposal: Any) -> Any:
         try:
-            parse_size(str(proposal.value))
+            if proposal.value is not None:
+                parse_size(str(proposal.value))
         except BadInput as error:
             raise TraitError(f"NbMem.{proposal.trait.name}: {error}") from None
         return proposal.value

@@ -5,6 +5,7 @@ from typing import Literal
 
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
+from nbmem.model.value import Value
 
 GuardMode = Literal["on", "warn", "off"]
 
@@ -23,7 +24,37 @@ class Alarm:
     """The cell's `--limit`."""
     requested: int | None = None
     """The size of the allocation that was refused, if one was."""
-    stopped_workers: int = 0
+    is_critical: bool = False
+    """The OS is about to kill the kernel, so a stop cannot wait for a safe moment."""
+    was_raised: bool = True
+    """False if the cell ended before there was a safe moment to stop it."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerKill(Value):
+    """A worker that the guard killed, because it went on growing after a strike."""
+
+    pid: int
+    size: int
+    execution_count: int | None
+    """Of the cell that started it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Protection:
+    """What the guard can do at this moment."""
+
+    mode: GuardMode
+    is_supported: bool
+    has_signal: bool
+    has_watchdog: bool
+    has_hook: bool
+    hooks_numpy: bool | None
+    """None until NumPy is imported."""
+    ram_limit: int | None
+    enforced: Headroom
+    """By the OS."""
+    tightest: Headroom
 
 
 def safety_margin(limit: int) -> int:
@@ -33,6 +64,14 @@ def safety_margin(limit: int) -> int:
     work which needs 80% of them is left alone; 40 MiB is for the traceback and the explanation.
     """
     return min(384 * MIB, max(limit // 10, 40 * MIB), limit // 7)
+
+
+def ram_limit_ceiling(limit: int, start: int) -> int:
+    """The size at which `NbMem.ram_limit` stops a cell that began at `start`.
+
+    A kernel that is already near or over the limit still gets enough to run a clean-up cell.
+    """
+    return max(limit - safety_margin(limit), start + max((limit - start) // 2, 24 * MIB))
 
 
 def has_ample_swap(room: Headroom) -> bool:

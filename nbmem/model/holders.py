@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbmem.model.explanation import Division
+from nbmem.model.sizes import format_size
 from nbmem.model.value import Shown, Value, Values
 
 HolderKind = Literal["variable", "output", "traceback", "figure", "module", "other"]
@@ -44,6 +45,8 @@ class Holder(Value, Shown):
     not_resident: int = 0
     """Mapped files, and pages that were never written."""
     family: Family = "object"
+    at_least: bool = False
+    """Time ran out while it was measured, so its sizes may be far too low."""
 
     @property
     def label(self) -> str:
@@ -82,6 +85,10 @@ class Growth:
 def as_label(name: str) -> str:
     """A holder's name in prose. Most are code; a local's is a phrase that has code in it."""
     return name if "`" in name else f"`{name}`"
+
+
+def size_in_words(size: int, at_least: bool) -> str:
+    return "at least " * at_least + format_size(size)
 
 
 def in_words(labels: Iterable[str], most: int = 3) -> str:

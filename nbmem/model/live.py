@@ -26,6 +26,8 @@ class Statement:
     """The libraries' functions that it had entered, outermost first."""
     has_comprehension: bool = False
     """What one had collected is gone by the time the error arrives."""
+    calls: tuple[str, ...] = ()
+    """The functions that its text calls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +107,9 @@ class Merge:
     keys: tuple[str, ...]
     """The right table's columns; none for a cross join or an index."""
     rows: int | None
-    """What the result would have, where that was cheap to count."""
+    """What the result would have, where its keys could be read."""
     commonest: tuple[str, int, int] | None = None
     """The key that makes most rows, and how often each side has it."""
     is_cross: bool = False
+    is_estimate: bool = False
+    """The counts come from a sample of the rows."""

@@ -26,6 +26,7 @@ class LastMoments:
     line: int | None
     samples: tuple[tuple[float, Ram], ...]
     holders: tuple[Holder, ...]
+    damaged_entries: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class PostMortem(Value, Shown):
     timeline: tuple[Point, ...] = ()
     """The last minute; its seconds count up to 0."""
     findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def is_news(self) -> bool:

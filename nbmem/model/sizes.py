@@ -9,6 +9,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
+_LARGEST_SIZE = 1 << 60  # sums of sizes must fit C's 64 bits
 _TYPED_SIZE = r"(?i)\s*(\d+\.?\d*|\.\d+)\s*(?:(%)|([kmgt])(ib?|b)?|b|bytes?)?\s*"
 
 
@@ -36,7 +37,10 @@ def parse_size(text: str) -> Amount:
             raise BadInput(f"the size {text!r} is more than 100%")
         return Amount(number, is_percentage=True)
     base = 1000 if suffix.lower() == "b" else 1024
-    return Amount(number * base ** ("kmgt".index(prefix.lower()) + 1) if prefix else number)
+    size = number * base ** ("kmgt".index(prefix.lower()) + 1) if prefix else number
+    if size > _LARGEST_SIZE:
+        raise BadInput(f"the size {text!r} is more than any machine has")
+    return Amount(size)
 
 
 def format_size(size: int | None) -> str:

@@ -41,12 +41,12 @@ class Value:
 
     def to_dict(self) -> dict[str, Any]:
         """This value as plain JSON types."""
-        return {name: _plain(getattr(self, name)) for name in _field_types(type(self))}
+        return {name: _plain(getattr(self, name)) for name in field_types(type(self))}
 
     @classmethod
     def from_dict(cls: type[V], data: Mapping[str, Any]) -> V:
         """The reverse of `to_dict`. Unknown keys are ignored; missing ones take their defaults."""
-        hints = _field_types(cls)
+        hints = field_types(cls)
         return cls(**{name: _typed(hints[name], data[name]) for name in hints if name in data})
 
 
@@ -64,7 +64,7 @@ class Values(Shown, tuple[V, ...]):
 _fields_by_class: dict[type, dict[str, Any]] = {}
 
 
-def _field_types(kind: Any) -> dict[str, Any]:
+def field_types(kind: Any) -> dict[str, Any]:
     if kind not in _fields_by_class:
         hints = typing.get_type_hints(kind)
         _fields_by_class[kind] = {item.name: hints[item.name] for item in dataclasses.fields(kind)}

@@ -1,5 +1,6 @@
 """Answers the sidebar's polls for one kernel, across its restarts and deaths."""
 
+import contextlib
 import os
 import secrets
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Collection
 
 from nbmem.inquiry import postmortem
 from nbmem.journal.reader import read_tail
+from nbmem.model.errors import BadInput
 from nbmem.model.life import Identity
 from nbmem.model.postmortem import PostMortem
 from nbmem.model.sizes import MIB
@@ -61,8 +63,10 @@ class Feed:
     def _begin_edition(self, kernel: Kernel, journal: Journal | None) -> None:
         self._edition = secrets.token_hex(4)
         self._digest = Digest(journal.path) if journal and journal.is_live else None
-        report = _last_death(kernel, journal)
-        self._death = report if report and report.is_news else None
+        self._death = None
+        with contextlib.suppress(BadInput):  # an earlier kernel's journal is of a later format
+            report = _last_death(kernel, journal)
+            self._death = report if report and report.is_news else None
 
 
 class Feeds:

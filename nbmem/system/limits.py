@@ -22,6 +22,12 @@ class Limits:
         self._limited: list[tuple[Cgroup, int]] = []
         self._reload_at = 0.0
 
+    def set_ram_limit(self, limit: int | None) -> None:
+        """`NbMem.ram_limit`, which only the guard enforces."""
+        self._declared.pop("setting", None)
+        if limit:
+            self._declared = {"setting": limit, **self._declared}
+
     def limited_cgroups(self) -> list[tuple[Cgroup, int]]:
         if time.monotonic() >= self._reload_at:
             self._reload_at = time.monotonic() + _RELOAD_SECONDS

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from nbmem.model.readings import ProcessMemory
+from nbmem.system.descriptors import OwnedDescriptor
 from nbmem.system.files import read_text
 
 HAS_PROC = os.path.exists("/proc/self/status")
@@ -21,14 +22,16 @@ class ProcessReader:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._status = _open(f"/proc/{pid}/status", os.O_RDONLY)
-        self._clear_refs: int | None = None
+        self._clear_refs: OwnedDescriptor | None = None
         self._can_restart_peak = True
 
     def read(self) -> ProcessMemory | None:
         """None once the process is dying."""
-        if self._status is not None:
+        if self._status and not self._status.is_intact():
+            self._status = _open(f"/proc/{self.pid}/status", os.O_RDONLY)
+        if self._status:
             try:
-                text = os.pread(self._status, 1 << 14, 0)
+                text = os.pread(self._status.number, 1 << 14, 0)
             except OSError:
                 return self._read_portably() if self.pid == os.getpid() else None
             if match := _STATUS.search(text, text.find(b"VmSize")):
@@ -53,9 +56,10 @@ class ProcessReader:
         """Restart Linux's `VmHWM`, and with it `ru_maxrss`. False where that cannot be done."""
         if self._can_restart_peak:
             try:
-                if self._clear_refs is None:
-                    self._clear_refs = os.open(f"/proc/{self.pid}/clear_refs", os.O_WRONLY)
-                os.write(self._clear_refs, b"5")
+                if not (self._clear_refs and self._clear_refs.is_intact()):
+                    path = f"/proc/{self.pid}/clear_refs"
+                    self._clear_refs = OwnedDescriptor(os.open(path, os.O_WRONLY))
+                os.write(self._clear_refs.number, b"5")
             except OSError:
                 self._can_restart_peak = False
         return self._can_restart_peak
@@ -63,7 +67,7 @@ class ProcessReader:
     def close(self) -> None:
         for descriptor in (self._status, self._clear_refs):
             if descriptor is not None:
-                os.close(descriptor)
+                descriptor.close()
         self._status = self._clear_refs = None
         self._can_restart_peak = False
 
@@ -98,14 +102,8 @@ def is_running(pid: int, started: float | None) -> bool:
     return stat is not None and not stat.is_zombie and started in (None, stat.started)
 
 
-def _open(path: str, flags: int) -> int | None:
+def _open(path: str, flags: int) -> OwnedDescriptor | None:
     try:
-        return os.open(path, flags)
+        return OwnedDescriptor(os.open(path, flags))
     except OSError:
         return None
-
-
-def is_signal_caught(number: int) -> bool:
-    """Also by a handler that was set from C, which `signal.getsignal` does not know."""
-    mask = re.search(r"SigCgt:\s*(\w+)", read_text("/proc/self/status") or "")
-    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)

@@ -11,6 +11,8 @@ from nbmem.model.errors import BadInput
 
 def destination(name: str) -> Path:
     """Where `name` leads. It is checked now, so that no long run ends in a file that fails."""
+    if "\0" in name:
+        raise BadInput(f"cannot write {name!r}: a file's name cannot have a NUL character")
     path = Path(os.path.realpath(os.path.expanduser(name)))
     try:
         if path.is_dir() or name.endswith(("/", os.sep)):

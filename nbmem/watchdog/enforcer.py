@@ -1,40 +1,59 @@
-"""The guard's hands: signals to the kernel, a brief clamp, and an end to runaway workers."""
+"""Carries out the guard's decisions: signals the kernel, lowers `RLIMIT_DATA` briefly, and kills
+runaway workers."""
 
 import contextlib
 import os
 import signal
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from nbmem.model.guard import safety_margin
+from nbmem.model.guard import WorkerKill
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
 from nbmem.system.files import read_figures
 from nbmem.system.process import is_running
+from nbmem.watchdog.guard import CellGuard
 from nbmem.watchdog.protocol import GUARD_SIGNAL, Channel, Raised
 from nbmem.watchdog.tree import Tree
 
 _CLAMP_SECONDS = 2.0
 # A clamp's odd bytes, by which the allocator hook tells it from a limit of the user's.
 CLAMP_MARK = 0x6E626
-_WORKER_GROWTH = 8 * MIB
+# A worker is killed for this much growth beyond a line. Starting Python takes about 10 MiB, so only
+# a real shortage justifies the lower figure.
+_GROWTH_WHEN_SHORT, _GROWTH_OTHERWISE = 8 * MIB, 32 * MIB
+_QUIET_SECONDS = 1.0
+
+
+@dataclass
+class _Strike:
+    """What is followed up after a strike, until the cell's workers have stopped growing."""
+
+    guard: CellGuard
+    execution_count: int | None
+    older_workers: Collection[int] | None
+    """Those that the cell did not start. None once another cell has begun."""
+    grew_at: float
+    floors: dict[int, int] = field(default_factory=dict)
+    """For each of the cell's workers, its least size since the line was crossed."""
+    peaks: dict[int, int] = field(default_factory=dict)
 
 
 class Enforcer:
-    def __init__(self, pid: int, urgent: Channel, tree: Tree) -> None:
+    def __init__(
+        self, pid: int, urgent: Channel, tree: Tree, record: Callable[[WorkerKill], None]
+    ) -> None:
         self._pid = pid
         self._urgent = urgent
         self._tree = tree
+        self._record = record
         self._is_unhandled = False
         self._clamp: tuple[float, tuple[int, int]] | None = None
-        self._older_workers: Collection[int] | None = None
-        self._suspects: dict[int, int] = {}
-        self._last: Raised | None = None
-        self._stopped = 0
+        self._strike: _Strike | None = None
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._clamp or self._suspects)
+        return bool(self._clamp or self._strike)
 
     def signal_kernel(self) -> None:
         """Linux gives a process's signal to its main thread whenever that can take it."""
@@ -42,12 +61,18 @@ class Enforcer:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, GUARD_SIGNAL)
 
-    def raise_alarm(self, raised: Raised, older_workers: Collection[int]) -> None:
+    def raise_alarm(
+        self,
+        raised: Raised,
+        guard: CellGuard,
+        execution_count: int | None,
+        older_workers: Collection[int],
+    ) -> None:
         if raised.alarm.strike:
-            if self._last is None or self._last.serial != raised.serial:
-                self._stopped = 0
-            self._last = raised = self._with_stopped_workers(raised)
-            self._older_workers, self._is_unhandled = older_workers, True
+            self._is_unhandled = True
+            if self._strike is None or self._strike.older_workers is None:
+                earlier = self._strike.floors if self._strike else {}
+                self._strike = _Strike(guard, execution_count, older_workers, raised.at, earlier)
         self._urgent.send(raised)
         self.signal_kernel()
 
@@ -55,43 +80,46 @@ class Enforcer:
         self._is_unhandled = False
         self.release_clamp()
 
-    def on_new_cell(self) -> None:
-        """Workers that start from now on are not the stopped cell's."""
-        self._older_workers = None
+    def on_new_cell(self, guard: CellGuard) -> None:
+        """Its own lines hold from now on, and the workers that it starts are not suspects."""
+        if self._strike:
+            self._strike.guard, self._strike.older_workers = guard, None
         self.on_handled()
 
-    def follow_up(self, now: float, room: Headroom, margin: int) -> None:
-        if self._last is None:
-            return
-        is_bound = self._last.alarm.reason == "bound"
-        self._stop_growing_workers(is_bound or room.available < safety_margin(room.limit))
+    def follow_up(self, now: float, own: int, room: Headroom, may_clamp: bool) -> None:
+        margin = self._strike.guard.margin if self._strike else 0
         if self._clamp and (now > self._clamp[0] or room.available > margin):
             self.on_handled()
-        elif self._is_unhandled and not self._clamp and room.available < margin // 2:
+        elif self._is_unhandled and may_clamp and not self._clamp and room.available < margin // 2:
             self._apply_clamp(now, slack=margin // 8)
+        if self._strike:
+            self._kill_growing_workers(self._strike, now, own, room)
+            if now > self._strike.grew_at + _QUIET_SECONDS and not self._is_unhandled:
+                self._strike = None
 
-    def _stop_growing_workers(self, is_short: bool) -> None:
-        sizes = self._tree.sizes
-        # A pool replaces the workers it loses, so those born after the stop are suspects too.
-        born = [] if self._older_workers is None else sizes.keys() - self._older_workers
-        watched = {*born, *self._suspects} & sizes.keys()
-        self._suspects = {pid: min(sizes[pid], self._suspects.get(pid, 1 << 62)) for pid in watched}
-        for pid, lowest in list(self._suspects.items()):
-            if not is_short:
-                self._suspects[pid] = sizes[pid]
-            elif sizes[pid] > lowest + _WORKER_GROWTH and is_running(pid, self._tree.started[pid]):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-                self._suspects[pid] = sizes[pid]
-                self._report_stopped_worker()
+    def _kill_growing_workers(self, strike: _Strike, now: float, own: int, room: Headroom) -> None:
+        sizes = self._tree.anonymous_sizes
+        # A pool replaces the workers it loses, so those born after the strike are suspects too.
+        born = () if strike.older_workers is None else sizes.keys() - strike.older_workers
+        is_short = room.available < strike.guard.margin
+        is_over = strike.guard.distance(own, room) < 0
+        for pid in {*born, *strike.floors} & sizes.keys():
+            size = sizes[pid]
+            if size > strike.peaks.setdefault(pid, size) + MIB:
+                strike.peaks[pid], strike.grew_at = size, now
+            floor = strike.floors[pid] = (
+                min(size, strike.floors.get(pid, size)) if is_over else size
+            )
+            if size > floor + (_GROWTH_WHEN_SHORT if is_short else _GROWTH_OTHERWISE):
+                strike.floors[pid] = size
+                self._kill(WorkerKill(pid, self._tree.sizes[pid], strike.execution_count))
 
-    def _report_stopped_worker(self) -> None:
-        self._stopped += 1
-        if self._last:
-            self._urgent.send(self._with_stopped_workers(self._last))
-
-    def _with_stopped_workers(self, raised: Raised) -> Raised:
-        return raised._replace(alarm=replace(raised.alarm, stopped_workers=self._stopped))
+    def _kill(self, kill: WorkerKill) -> None:
+        if is_running(kill.pid, self._tree.started[kill.pid]):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(kill.pid, signal.SIGKILL)
+                self._urgent.send(kill)
+                self._record(kill)
 
     def _apply_clamp(self, now: float, slack: int) -> None:
         """A loop in C never runs the signal handler, but it does see `malloc` fail.

@@ -1,9 +1,17 @@
 """The guard's judgement: from readings to a warning, a strike, or nothing. It touches nothing."""
 
 from collections import deque
+from dataclasses import replace
 from typing import Literal
 
-from nbmem.model.guard import Alarm, GuardMode, Reason, has_ample_swap, safety_margin
+from nbmem.model.guard import (
+    Alarm,
+    GuardMode,
+    Reason,
+    has_ample_swap,
+    ram_limit_ceiling,
+    safety_margin,
+)
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import GIB, MIB
 
@@ -17,8 +25,17 @@ _REPEAT_SECONDS = 0.5
 class CellGuard:
     """Watches one cell. `own` is always the committed size of the kernel and its workers."""
 
-    def __init__(self, mode: GuardMode, now: float, own: int, room: Headroom) -> None:
+    def __init__(
+        self,
+        mode: GuardMode | None,
+        now: float,
+        own: int,
+        room: Headroom,
+        ram_limit: int | None = None,
+    ) -> None:
+        """With a `mode` of None the kernel handles no signal, and nothing is judged."""
         self.mode = mode
+        self.ram_limit = ram_limit
         self.strikes = 0
         # Half the room at most, so that a clean-up cell still runs when memory is nearly gone.
         self.margin = min(safety_margin(room.limit), room.available // 2)
@@ -45,9 +62,16 @@ class CellGuard:
             self._highest = (now, own)
         is_roomy = room.available >= 2 * self.margin
         self._remember_habit(now, own if is_roomy else min(own, self._habit[0][1]))
-        if self._bound is not None and own - self._bound_start > self._bound:
+        if self.mode and self._bound is not None and own - self._bound_start > self._bound:
             return self._strike(now, own, room, "bound")
-        if self.mode == "off" or room.available >= self.margin:
+        if self.ram_limit and self._under_ram_limit(own) < 0:
+            chosen = Headroom(self.ram_limit, "setting", max(0, self.ram_limit - own))
+            if self.mode == "on":
+                alarm = self._strike(now, own, room, "growing")
+                return alarm and replace(alarm, room=chosen)
+            if self.mode == "warn" and (alarm := self._warn(own, chosen, "growing")):
+                return alarm
+        if self.mode in ("off", None) or room.available >= self.margin:
             self.strikes = 0
             return None
         if own < self._habit[0][1] + max(self.margin // 4, 4 * MIB):
@@ -59,17 +83,23 @@ class CellGuard:
         return self._strike(now, own, room, "growing")
 
     def distance(self, own: int, room: Headroom) -> int:
-        """The bytes from here to the nearest line."""
-        distance = room.available - self.margin
-        if self._bound is None:
-            return distance
-        return min(distance, self._bound_start + self._bound - own)
+        """The bytes from here to the nearest line; negative beyond it."""
+        distances = [room.available - self.margin]
+        if self._bound is not None:
+            distances.append(self._bound_start + self._bound - own)
+        if self.mode == "on" and self.ram_limit:
+            distances.append(self._under_ram_limit(own))
+        return min(distances)
 
     def pause(self, now: float, own: int, room: Headroom) -> float:
         """How long until the next check: less than the fastest growth needs to cross the line."""
         distance = self.distance(own, room)
         is_steady = now > self._highest[0] + 2 and self._bound is None
         return max(distance / FASTEST_GROWTH, _STEADY_PAUSE if is_steady else _SHORTEST_PAUSE)
+
+    def _under_ram_limit(self, own: int) -> int:
+        assert self.ram_limit
+        return ram_limit_ceiling(self.ram_limit, self._start) - own
 
     def _remember_habit(self, now: float, own: int) -> None:
         """Keep the highest size of the last minute first in the queue.
@@ -98,6 +128,8 @@ class CellGuard:
             return None
         self.strikes += 1
         self._delivery, self._last_strike = "awaited", (now, own)
-        if reason == "bound":
-            return Alarm(reason, room, own - self._bound_start, self.strikes, self._bound)
-        return Alarm(reason, room, own - self._start, self.strikes)
+        start, bound = (
+            (self._bound_start, self._bound) if reason == "bound" else (self._start, None)
+        )
+        is_critical = room.available < self.margin // 4
+        return Alarm(reason, room, own - start, self.strikes, bound, is_critical=is_critical)

@@ -1,5 +1,6 @@
 """Starting a watchdog that outlives the kernel's process group and is no child of the kernel."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -7,19 +8,28 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from nbmem.system.descriptors import OwnedDescriptor
 from nbmem.watchdog.protocol import Channel
+
+# faulthandler writes from C without any check, so its descriptor gets a number that the user's
+# files will not reach, should it be closed.
+_SELDOM_REUSED = 900
 
 
 class Connection(NamedTuple):
     events: Channel
     urgent: Channel
-    dumps: int | None
+    dumps: OwnedDescriptor | None
+
+    def is_open(self) -> bool:
+        has_dumps = self.dumps is None or self.dumps.is_intact()
+        return self.events.is_open and self.urgent.check() and has_dumps
 
     def close(self) -> None:
-        self.events.socket.close()
-        self.urgent.socket.close()
-        if self.dumps is not None:
-            os.close(self.dumps)
+        self.events.close()
+        self.urgent.close()
+        if self.dumps:
+            self.dumps.close()
 
 
 def launch() -> Connection:
@@ -32,7 +42,7 @@ def launch() -> Connection:
             events.close()
             urgent.close()
             raise
-    return Connection(Channel(events), Channel(urgent), dumps)
+    return Connection(Channel(events), Channel(urgent), OwnedDescriptor(dumps) if dumps else None)
 
 
 def _command(*handles: int) -> list[str]:
@@ -65,7 +75,12 @@ if sys.platform == "win32":
 else:
 
     def _spawn(*sockets: socket.socket) -> int | None:
+        import fcntl
+
         far_dumps, dumps = os.pipe()
+        with contextlib.suppress(OSError):  # a low `ulimit -n`
+            low, dumps = dumps, fcntl.fcntl(dumps, fcntl.F_DUPFD_CLOEXEC, _SELDOM_REUSED)
+            os.close(low)
         os.set_blocking(far_dumps, False)
         os.set_blocking(dumps, False)
         handles = (*(end.fileno() for end in sockets), far_dumps)

@@ -5,6 +5,7 @@ import select
 import socket
 import sys
 import time
+from functools import partial
 
 from nbmem.model.cells import CellRecord
 from nbmem.model.gpus import PoolReading, combine
@@ -45,7 +46,8 @@ class Watchdog:
         self._trace = Trace()
         self._recorder = Recorder(hello.journal, hello.identity)
         self._witness = Witness(hello.identity, self._limits.cgroups, dumps)
-        self._enforcer = Enforcer(pid, urgent, self._tree)
+        self._enforcer = Enforcer(pid, urgent, self._tree, partial(self._recorder.add, "kill"))
+        self._ram_limit: int | None = None
         self._pools: tuple[PoolReading, ...] = ()
         self._running: protocol.Started | None = None
         self._recorded_start: protocol.Started | None = None
@@ -64,7 +66,8 @@ class Watchdog:
                 if self._said_goodbye:
                     self._recorder.add("end", None)
                     break
-                pause = self._beat(time.monotonic()) if self._events.is_open else None
+                is_open = self._events.is_open and self._urgent.is_open
+                pause = self._beat(time.monotonic()) if is_open else None
                 if pause is None:
                     self._record_death()
                     break
@@ -94,6 +97,11 @@ class Watchdog:
                 case protocol.GuardChanged() if self._guard:
                     self._guard.mode = message.guard
                     self._guard.bind(message.bound, message.committed + self._tree.total)
+                case protocol.RamLimit():
+                    self._ram_limit = message.limit
+                    self._limits.set_ram_limit(message.limit)
+                    if self._guard:
+                        self._guard.ram_limit = message.limit
                 case protocol.Pools():
                     self._pools = message.pools
                 case protocol.Publish():
@@ -108,10 +116,13 @@ class Watchdog:
         if self._running and self._running.cell and self._running is not self._recorded_start:
             self._recorded_start = self._running
             self._recorder.add("start", self._running.cell)
-        if protocol.HANDLED in self._urgent.receive_raw():
+        news = self._urgent.receive_raw()
+        if protocol.HANDLED in news:
             self._enforcer.on_handled()
             if self._guard:
                 self._guard.on_handled()
+        if protocol.RELIEVED in news and self._guard:
+            self._guard.strikes = 0
         if self._witness.read_dumps() and self._running and (line := self._witness.line()):
             self._recorder.add("line", line)
 
@@ -120,9 +131,9 @@ class Watchdog:
         self._older_workers = frozenset(self._tree.started)
         self._trace.forget_before(started.since)
         self._witness.forget_line()
-        self._enforcer.on_new_cell()
         own = self._size_at_last_dump = started.committed + self._tree.total
-        self._guard = started.guard and CellGuard(started.guard, started.since, own, self._room)
+        self._guard = CellGuard(started.guard, started.since, own, self._room, self._ram_limit)
+        self._enforcer.on_new_cell(self._guard)
 
     def _beat(self, now: float) -> float | None:
         """The pause until the next beat; None if the kernel is dying."""
@@ -157,14 +168,16 @@ class Watchdog:
     def _survey(self, now: float, memory: ProcessMemory) -> float:
         """Guard, and record. Returns the longest pause that is safe."""
         room, pause = self._room, _IDLE_PAUSE
-        if self._guard and self._running:
-            own = memory.committed + self._tree.total
-            if alarm := self._guard.check(now, own, room):
-                raised = protocol.Raised(self._running.serial, now, alarm)
-                self._enforcer.raise_alarm(raised, self._older_workers)
+        own = memory.committed + self._tree.total
+        if (guard := self._guard) and guard.mode and self._running:
+            if alarm := guard.check(now, own, room):
+                raised, cell = protocol.Raised(self._running.serial, now, alarm), self._running.cell
+                count = cell.execution_count if cell else None
+                self._enforcer.raise_alarm(raised, guard, count, self._older_workers)
             self._ask_for_line(own, room)
-            pause = min(pause, self._guard.pause(now, own, room))
-        self._enforcer.follow_up(now, room, self._guard.margin if self._guard else 0)
+            pause = min(pause, guard.pause(now, own, room))
+        # A library that fails to allocate while it is loaded aborts, or stays half imported.
+        self._enforcer.follow_up(now, own, room, may_clamp=not self._witness.is_importing)
         if self._enforcer.is_busy:
             pause = min(pause, _BUSY_PAUSE)
         self._witness.saw_alive(now)
@@ -192,6 +205,7 @@ class Watchdog:
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
         self._tree.refresh(ask.patience)
         self._cards.refresh(ask.patience)
+        self._witness.saw_alive(time.monotonic())
         peak = self._trace.peak(ask.since)
         answer = protocol.Answer(
             ask.serial,
@@ -203,6 +217,7 @@ class Watchdog:
             peak.gpu_process,
             self._trace.timeline(ask.since),
             self._recorder.error,
+            self._witness.oom_killed_at,
         )
         self._has_told_of_nothing = answer.is_empty
         return answer

@@ -2,8 +2,9 @@
 
 They share two private sockets. The *events* socket carries everything from the kernel, and the
 answers; the watchdog reads it on its own beat, so that a cell does not pay for waking it. The
-*urgent* socket always wakes it: it carries `WAKE` and `HANDLED` one way, and the guard's alarms the
-other. A pipe carries faulthandler's stack dumps, whose many small writes would fill a socket.
+*urgent* socket always wakes it: it carries `WAKE`, `HANDLED` and `RELIEVED` one way, and the
+guard's alarms and kills the other. A pipe carries faulthandler's stack dumps, whose many small
+writes would fill a socket.
 """
 
 import pickle
@@ -18,13 +19,19 @@ from nbmem.model.gpus import CardReading, PoolReading
 from nbmem.model.guard import Alarm, GuardMode
 from nbmem.model.life import Identity, RunningCell
 from nbmem.model.sizes import MIB
+from nbmem.system.descriptors import OwnedDescriptor
 
 WAKE = b"\0"
 HANDLED = b"\1"
+RELIEVED = b"\2"  # the cell has given memory back, so its strikes no longer count
 UNASKED = 0  # an answer's serial
 
 # Ignored by default, so one that arrives after unloading or an `exec` does no harm.
 GUARD_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+
+# A message must fit the socket's buffer, since a busy kernel cannot send the rest of it.
+MAX_SOURCE = 20_000  # characters
+MAX_FINISHED_SOURCE = 1000
 
 _MAX_BACKLOG = 2 * MIB
 
@@ -46,10 +53,14 @@ class Started(NamedTuple):
 
 
 class GuardChanged(NamedTuple):
-    guard: GuardMode
+    guard: GuardMode | None
     bound: int | None
     committed: int
     """What the bound is counted from."""
+
+
+class RamLimit(NamedTuple):
+    limit: int | None
 
 
 class Ended(NamedTuple):
@@ -87,6 +98,8 @@ class Answer(NamedTuple):
     """By GPU index."""
     timeline: tuple[Point, ...]
     journal_error: str | None
+    oom_killed_at: float | None
+    """When the OS's count of OOM kills last rose: 0 if never, None if it keeps no count."""
 
     @property
     def is_empty(self) -> bool:
@@ -109,8 +122,24 @@ class Channel:
         connection.setblocking(False)
         self.socket = connection
         self.is_open = True
+        self._descriptor = OwnedDescriptor(connection.fileno())
         self._unsent = bytearray()
         self._received = bytearray()
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._unsent)
+
+    def check(self) -> bool:
+        """Whether it is still open. Lets go of a descriptor that user code has taken."""
+        if not self._descriptor.is_intact():
+            self.socket.detach()
+            self.is_open = False
+        return self.is_open
+
+    def close(self) -> None:
+        self.check()
+        self.socket.close()
 
     def send(self, *messages: object) -> None:
         """Drops them if the other side has long stopped reading."""
@@ -121,6 +150,7 @@ class Channel:
             del self._unsent[: self.send_raw(self._unsent)]
 
     def send_raw(self, data: bytes | bytearray) -> int:
+        self.check()
         try:
             return self.socket.send(data)
         except BlockingIOError:
@@ -140,6 +170,7 @@ class Channel:
 
     def receive_raw(self) -> bytes:
         data = b""
+        self.check()
         try:
             while chunk := self.socket.recv(1 << 16):
                 data += chunk

@@ -16,8 +16,6 @@ from nbmem.watchdog.background import Background
 HEARTBEAT_SECONDS = 15
 _SAMPLE_SECONDS = 0.2
 _MAX_BACKLOG = 2000
-_MAX_SOURCE = 20_000  # characters, for a cell that may have died
-_MAX_FINISHED_SOURCE = 1000
 
 
 class Recorder:
@@ -59,20 +57,13 @@ class Recorder:
         batch = [self._backlog.popleft() for _ in range(len(self._backlog))]
         if self._writer and batch:
             try:
-                self._writer.append((kind, at, _stored(kind, value)) for kind, at, value in batch)
+                self._writer.append((kind, at, _stored(value)) for kind, at, value in batch)
                 self.error = None
             except (OSError, TypeError) as error:
                 self.error = str(error)
 
 
-def _stored(kind: Kind, value: Any) -> Any:
+def _stored(value: Any) -> Any:
     if isinstance(value, tuple):
         return [item.to_dict() for item in value]
-    if not isinstance(value, Value):
-        return value
-    data = value.to_dict()
-    if kind == "start":
-        data["source"] = data["source"][:_MAX_SOURCE]
-    elif kind == "cell":
-        data.update(source=data["source"][:_MAX_FINISHED_SOURCE], timeline=[])
-    return data
+    return value.to_dict() if isinstance(value, Value) else value

@@ -21,6 +21,7 @@ class Tree:
         self._descendants = Descendants(pid)
         self._search_at = 0.0
         self._shares: dict[int, Share] = {}
+        self._anonymous: dict[int, int] = {}
         self._measured: dict[int, Share] = {}
         self._at_measuring: tuple[frozenset[int], int, int] = (frozenset(), 0, 0)
         self._measurer = Background(self._measure)
@@ -28,6 +29,11 @@ class Tree:
     @property
     def total(self) -> int:
         return sum(self.sizes.values())
+
+    @property
+    def anonymous_sizes(self) -> dict[int, int]:
+        """Unlike `sizes`, these do not rise when the kernel frees pages that a worker inherited."""
+        return {pid: self._anonymous[pid] for pid in self.sizes}
 
     def poll(self, now: float, resident: int, available: int) -> None:
         if now >= self._search_at:
@@ -58,13 +64,14 @@ class Tree:
     def _follow(self) -> None:
         measured, self._measured = self._measured, {}
         known, self._shares, sizes = {**self._shares, **measured}, {}, {}
+        self._anonymous = {}
         for pid in self.started:
             if (anonymous := anonymous_size(pid)) is not None:
                 share = known.get(pid)
                 # A new worker holds only inherited pages, and so does one that shed its own.
                 if share is None or share.added + anonymous < share.anonymous:
                     share = Share(0, anonymous)
-                self._shares[pid] = share
+                self._shares[pid], self._anonymous[pid] = share, anonymous
                 sizes[pid] = share.added + anonymous - share.anonymous
         self.sizes = sizes
 

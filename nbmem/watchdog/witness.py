@@ -27,6 +27,12 @@ class Witness:
         self._kills = deaths.count_oom_kills(cgroups)
         self._rose_at: float | None = None
         self._dump = ""
+        self.oom_killed_at = None if self._kills is None else 0.0
+
+    @property
+    def is_importing(self) -> bool:
+        """Whether the kernel was inside an import when it last dumped its stack."""
+        return "importlib._bootstrap" in self._dump
 
     @property
     def wakers(self) -> list[int]:
@@ -42,7 +48,7 @@ class Witness:
         """A rise that the kernel outlives was a worker's or a neighbour's."""
         kills = deaths.count_oom_kills(self._cgroups)
         if kills != self._kills:
-            self._kills, self._rose_at = kills, now
+            self._kills, self._rose_at, self.oom_killed_at = kills, now, now
         elif self._rose_at is not None and now > self._rose_at + _SURVIVED_SECONDS:
             self._rose_at = None
 

@@ -29,8 +29,8 @@ def test_a_merge_on_repeated_keys(nb):
 
     assert merge["title"] == "The merge would have 200,000,000,007 rows"
     assert "Repeated keys multiply rows: `orders` has 400,001" in merge["evidence"][0]
-    nb.apply(merge["remedies"][0])
-    nb.retry(cell)
+    nb.retry(cell, cell, merge["remedies"][0])
+    assert nb.evaluate("[len(both), len(visits)]") == [400_001, 500_007]
 
 
 def test_a_cross_join(nb):

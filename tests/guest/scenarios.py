@@ -191,6 +191,18 @@ def worker_then_kill(_):
     return {"worker": worker_status, **notebook.evaluate("nbmem.postmortem().to_dict()")}
 
 
+def worker_then_pool(_):
+    """One cell's worker is killed for memory; a later cell's pool breaks for another reason."""
+    notebook = kernel("off")
+    program = f"{FIRST_TO_DIE}; rows = []\nwhile True: rows.append(b'x' * 500_000)"
+    notebook.run(f"import os, subprocess, sys\nsubprocess.run([sys.executable, '-c', {program!r}])")
+    notebook.run("from concurrent.futures import ProcessPoolExecutor as Pool")
+    cell = notebook.run("Pool(1).submit(os._exit, 1).result()", check=False)
+    unrelated = {"error": cell.error, "codes": notebook.last_codes()}
+    cell = notebook.run(f"Pool(1).submit(exec, {program!r}).result()", check=False)
+    return {"unrelated": unrelated, "text": cell.text}
+
+
 def main(names):
     results = {}
     for name in names:

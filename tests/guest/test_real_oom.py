@@ -127,6 +127,12 @@ def test_a_workers_oom_kill_is_not_blamed_for_a_later_kill(seen):
     assert (seen["worker"], seen["cause"]) == (-9, "killed")
 
 
+@cases(["cgroup"], ["worker_then_pool"])
+def test_a_broken_pool_is_blamed_only_on_an_oom_kill_during_its_cell(seen):
+    assert seen["unrelated"] == {"error": "BrokenProcessPool", "codes": []}
+    assert "ended by the OOM killer" in seen["text"]
+
+
 @cases(["swap"], ["swapping"])
 def test_with_ample_swap_the_guard_only_warns(seen):
     assert seen["error"] is None

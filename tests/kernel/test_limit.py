@@ -170,9 +170,7 @@ def test_the_guard_says_which_protection_is_active(notebook):
 
 def test_without_the_compiled_hook_the_rest_works(start_notebook):
     notebook = start_notebook(load=False)
-    notebook.run(
-        "import sys; sys.modules['nbmem.kernel.tracking._allocator'] = None\n%load_ext nbmem"
-    )
+    notebook.run("import sys; sys.modules['nbmem.kernel.guard._allocator'] = None\n%load_ext nbmem")
 
     assert "was not built" in notebook.run("%nbmem guard").text
     source = "%%memwatch --limit 50MB\nrows = [b'x' * (n + (1 << 20)) for n in range(1000)]"

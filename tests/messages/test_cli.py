@@ -64,7 +64,7 @@ def test_a_pipe_gives_text_that_names_the_cause():
         (random.Random(0).randbytes(5000), "model.pt", "is a binary file"),
         (bytes(5000), "core", "is a binary file"),
         (gzip.compress(STEPS.encode())[:200], "job.gz", "cannot read"),
-        (b'{"cells": [{"cell_type": "co', "cut.ipynb", "bad JSON at line 1"),
+        (b'{"cells": [{"cell_type": "co', "cut.ipynb", "broken at line 1"),
         (b'{"cells": 3}', "odd.ipynb", "not a notebook"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

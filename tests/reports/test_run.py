@@ -162,13 +162,14 @@ from ipykernel.kernelapp import launch_new_instance
 if not pathlib.Path("taken").exists():
     pathlib.Path("taken").touch()
     ports = json.loads(pathlib.Path(sys.argv[-1]).read_text())
-    rival = socket.create_server((ports["ip"], ports["shell_port"]))
+    rival = socket.create_server((ports["ip"], ports[sys.argv[1] + "_port"]))
 launch_new_instance()
 """
 
 
-def test_a_kernel_whose_port_was_taken_is_started_again(run, tmp_path, install_kernels):
-    argv = [sys.executable, "-c", TAKES_THE_PORT_ONCE, "-f", "{connection_file}"]
+@pytest.mark.parametrize("port", ["shell", "iopub"])
+def test_a_kernel_whose_port_was_taken_is_started_again(run, tmp_path, install_kernels, port):
+    argv = [sys.executable, "-c", TAKES_THE_PORT_ONCE, port, "-f", "{connection_file}"]
     install_kernels({"raced": {"argv": argv, "language": "python"}})
 
     done, _ = run(document("open('ran', 'x').close()"), "--kernel", "raced")

@@ -152,6 +152,17 @@ class Notebook:
     def last_codes(self):
         return [finding["code"] for finding in self.last_record()["findings"]]
 
+    def last_finding(self, code):
+        return next((f for f in self.last_record()["findings"] if f["code"] == code), None)
+
+    def journal(self, kind):
+        """The data of this kernel's entries of that kind."""
+        lines = (
+            line for path in self.journals.glob("*") for line in path.read_text().splitlines(True)
+        )
+        entries = (json.loads(line) for line in lines if line.endswith("\n"))
+        return [entry["data"] for entry in entries if entry["kind"] == kind]
+
     def click(self, comm):
         data = {"method": "custom", "content": {"event": "click"}}
         message = self.client.session.msg("comm_msg", {"comm_id": comm, "data": data})

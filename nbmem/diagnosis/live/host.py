@@ -57,7 +57,7 @@ def host_figures(facts: HostFacts) -> tuple[str, ...]:
 def host_findings(facts: HostFacts) -> tuple[Finding, ...]:
     statement, requested = facts.statement, facts.requested
     mistake = (
-        (facts.merge and exploding_merge(facts.merge, requested))
+        (facts.merge and exploding_merge(facts.merge, statement, requested))
         or accidental_broadcast(statement, requested)
         or dense_one_hot(statement, facts.message.array, requested)
     )
@@ -135,8 +135,8 @@ def full_shared_memory(message: Message, shm: SharedMemory | None) -> Finding | 
     return replace(finding, title=title, evidence=tuple(evidence), remedies=remedies)
 
 
-def killed_worker(message: Message, ram: Ram, peak: int | None, kills: int | None) -> Finding:
-    """`kills` is how far the OS's count of OOM kills has risen, where it keeps one."""
+def killed_worker(message: Message, ram: Ram, peak: int | None, kills: bool | None) -> Finding:
+    """`kills` is whether the OS counted an OOM kill during the cell, where it keeps a count."""
     who = f"Worker {message.facts['pid']}" if "pid" in message.facts else "A worker"
     if kills:
         title, verdict = f"{who} was ended by the OOM killer", "The OS counted an OOM kill."

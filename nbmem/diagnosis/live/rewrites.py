@@ -60,6 +60,21 @@ def with_suffix(statement: str, path: str, suffix: str) -> str | None:
     return statement if reads else None
 
 
+def with_call_on_right_table(statement: str, call: str) -> str | None:
+    """`a.merge(b, on="k")` to `a.merge(b.drop_duplicates(["k"]), on="k")`."""
+    tree = _parse(statement)
+    calls = [node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call)]
+    merges = [node for node in calls if ast.unparse(node.func).rpartition(".")[2] == "merge"]
+    if len(merges) != 1:
+        return None
+    is_function = ast.unparse(merges[0].func) in ("merge", "pd.merge", "pandas.merge")
+    named = [keyword.value for keyword in merges[0].keywords if keyword.arg == "right"]
+    for table in named or merges[0].args[is_function : is_function + 1]:
+        if isinstance(table, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)):
+            return _changed(statement, table, lambda text: text + call)
+    return None
+
+
 def with_keyword(statement: str, function: str, keyword: str) -> str | None:
     call = _call_of(statement, function)
     if (

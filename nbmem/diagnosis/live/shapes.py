@@ -9,9 +9,8 @@ from nbmem.model.live import Merge, Statement
 from nbmem.model.message import Array
 
 _LONG = 1000
-_ONE_HOT = re.compile(
-    r"get_dummies|one_?hot|to_categorical|label_binarize|(eye|identity)\(.*\)\[", re.I
-)
+_ONE_HOT = re.compile(r"get_dummies|one_?hot|to_categorical|label_binarize", re.I)
+_ROWS_OF_IDENTITY = re.compile(r"\b(eye|identity)\(.*\)\[")
 
 
 def accidental_broadcast(statement: Statement, requested: int | None) -> Finding | None:
@@ -44,7 +43,7 @@ def dense_one_hot(
         text = "Keep it sparse; scikit-learn and XGBoost accept that."
         remedy = Remedy(text, code if is_changed else None, requested)
         title, evidence = "A sparse matrix is being made dense", f"Every zero takes room too.{size}"
-    elif _ONE_HOT.search(f"{statement.text} {callees}"):
+    elif _is_one_hot(statement):
         sparse = rewrites.with_keyword(statement.text, "get_dummies", "sparse=True")
         text = "Keep it sparse." if sparse else "Keep the integer codes, or use a sparse matrix."
         remedy = Remedy(text, sparse, requested)
@@ -57,16 +56,21 @@ def dense_one_hot(
     return Finding("dense-one-hot", title, (evidence,), (remedy,), "error")
 
 
-def exploding_merge(merge: Merge, requested: int | None) -> Finding | None:
+def _is_one_hot(statement: Statement) -> bool:
+    """A function written in C leaves no frame, so then only the statement's own calls tell."""
+    if any(map(_ONE_HOT.search, statement.callees)) or _ROWS_OF_IDENTITY.search(statement.text):
+        return True
+    return not statement.callees and "one_hot" in statement.calls
+
+
+def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -> Finding | None:
     left, right = merge.left, merge.right
-    if merge.rows is not None and merge.rows <= 2 * (left.shape[0] + right.shape[0]):
+    if merge.rows is None or merge.rows <= 2 * (left.shape[0] + right.shape[0]):
         return None
     tables = f"{left.name} has {left.shape[0]:,} rows and {right.name} has {right.shape[0]:,}"
-    title = (
-        "The merge multiplies rows"
-        if merge.rows is None
-        else f"The merge would have {merge.rows:,} rows"
-    )
+    about = "about " * merge.is_estimate
+    rows = int(float(f"{merge.rows:.2g}")) if merge.is_estimate else merge.rows
+    title = f"The merge would have {about}{rows:,} rows"
     if merge.is_cross:
         evidence = f"A cross join pairs every row with every row: {tables}."
         remedy = Remedy("Filter both tables first, or join one slice at a time.")
@@ -74,13 +78,14 @@ def exploding_merge(merge: Merge, requested: int | None) -> Finding | None:
     evidence = f"Repeated keys multiply rows: {tables}."
     if merge.commonest:
         key, on_left, on_right = merge.commonest
-        evidence += f" The key {as_label(key)} alone is in {on_left:,} and {on_right:,} of them."
-    name = right.name.strip("`")
-    code = f"{name} = {name}.drop_duplicates({list(merge.keys)!r})"
+        evidence += f" The key {as_label(key)} alone is in {about}{on_left:,} and "
+        evidence += f"{on_right:,} of them."
+    unique = f".drop_duplicates({list(merge.keys)!r})"
+    code = rewrites.with_call_on_right_table(statement.text, unique) if merge.keys else None
     remedies = (
         Remedy(
-            "If each row should find one match, make the right table's keys unique first.",
-            code if merge.keys and name.isidentifier() else None,
+            "If each row should find one match, merge with one row for each key.",
+            code,
             requested,
             "keeps each key's first row only",
         ),

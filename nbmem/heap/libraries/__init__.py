@@ -4,6 +4,7 @@ Each file has `READERS`, by class name, and is imported when one of its library'
 """
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,7 +36,8 @@ def reader_of(kind: type) -> Reader | None:
         if package == "builtins" and "_register_hook_dict" in class_dict(base):
             # Autograd's hundreds of node types have no module and no common base.
             package, name = "torch", "_FunctionBase"
-        if package in _FILES:
+        # An interrupted import leaves a library's objects behind, but not the library.
+        if package in _FILES and package in sys.modules:
             readers: dict[str, Reader] = importlib.import_module(
                 f"{__name__}.{_FILES[package]}"
             ).READERS

@@ -94,7 +94,18 @@ def _native(value: object) -> Any:
 
 
 def _frame(frame: object) -> list[Buffer]:
-    return [buffer for series in _native(frame).get_columns() for buffer in _column(series)]
+    native = _native(frame)
+    columns = (
+        native.to_series(i) for i, is_stored in enumerate(_stored_columns(native)) if is_stored
+    )
+    return [buffer for series in columns for buffer in _column(series)]
+
+
+def _stored_columns(native: Any) -> list[bool]:
+    """A column of one repeated value has no buffer, and asking for it would make one for good."""
+    if not hasattr(native, "_to_metadata"):
+        return [True] * native.width()
+    return [form == "series" for form in native._to_metadata().get_column("repr").to_list()]
 
 
 def _shape(frame: object) -> tuple[int, ...]:

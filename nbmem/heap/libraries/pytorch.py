@@ -20,6 +20,7 @@ _SPARSE_PARTS = {
     _torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     _torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
+_use_count = getattr(_torch._C, "_storage_Use_Count", lambda storage: 1)  # CPU builds before 2.8
 _CUDA_BLOCK = 512
 _MOST_TERMS = 100_000
 
@@ -46,7 +47,7 @@ def _storage(storage: Any, use: Use = "data") -> list[Buffer]:
     if device.type == "cuda":
         size = -(-size // _CUDA_BLOCK) * _CUDA_BLOCK
     place = RAM if device.type == "cpu" else f"{device.type}:{device.index or 0}"
-    users = _torch._C._storage_Use_Count(storage._cdata) - 1
+    users = _use_count(storage._cdata) - 1
     if device.type == "mps":  # its pointers are handles, a few bytes apart
         return [Buffer(place, -storage._cdata << 40, size, use, max(1, users))]
     return [Buffer(place, storage.data_ptr(), size, use, max(1, users))]

@@ -1,10 +1,13 @@
 """What a cell's source does to the notebook's names, read without running it."""
 
 import ast
+import contextlib
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+from IPython.core.inputtransformer2 import TransformerManager
 
 _LONGEST_SOURCE = 50_000
 _GROWING_METHODS = (
@@ -19,13 +22,8 @@ _GROWING_METHODS = (
 )
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
-# Each keeps the line numbers.
-_MAGIC_TO_PYTHON = (
-    (r"(?m)^([ \t]*)%(?:time|memwatch|prun)[ \t]+", r"\1"),
-    (r"(?m)^([ \t]*)%xdel[ \t]+", r"\1del "),
-    (r"(?m)^([ \t]*)[%!].*", r"\1pass"),
-    (r"(?m)^([\w \t,]+=)[ \t]*[%!].*", r"\1 ..."),
-)
+# Magics that run their argument, or their cell's body, as Python.
+_PYTHON_MAGICS = ("time", "timeit", "prun", "capture", "memwatch", "memit")
 
 
 @dataclass
@@ -39,17 +37,37 @@ class Effects:
 
 
 def parse(source: str) -> ast.Module:
-    """Empty for a cell that is not Python."""
-    if len(source) <= _LONGEST_SOURCE:
-        for pattern, replacement in _MAGIC_TO_PYTHON:
-            source = re.sub(pattern, replacement, source)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # IPython has already shown them
-            try:
-                return ast.parse(source)
-            except (SyntaxError, ValueError, RecursionError, MemoryError):
-                pass
-    return ast.Module([], [])
+    """Empty for a cell that cannot be read."""
+    return try_parse(source) or ast.Module([], [])
+
+
+def try_parse(source: str) -> ast.Module | None:
+    """Python as it is; anything else through IPython's transformer, with `%time` and its like
+    replaced by the code that they run."""
+    if len(source) > _LONGEST_SOURCE:
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # IPython has already shown them
+        for transform in (str, TransformerManager().transform_cell):
+            with contextlib.suppress(SyntaxError, ValueError, RuntimeError, MemoryError):
+                tree = ast.parse(text := transform(source))
+                return _MagicExpander().visit(tree) if "get_ipython()" in text else tree
+    return None
+
+
+class _MagicExpander(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
+        match node.value:
+            case ast.Call(
+                func=ast.Attribute(attr="run_line_magic" | "run_cell_magic"),
+                args=[ast.Constant(value=magic), *_, ast.Constant(value=str(code))] as arguments,
+            ) if magic in (*_PYTHON_MAGICS, "xdel"):
+                if tree := try_parse(f"del {code}" if magic == "xdel" else code):
+                    first_line = node.lineno + (len(arguments) == 3)
+                    body = ast.increment_lineno(tree, first_line - 1).body
+                    node.value.args = arguments[:-1]  # a cell magic's own line may name variables
+                    return [node, *body] if len(arguments) == 3 else body or node
+        return node
 
 
 def effects_of(source: str) -> Effects:

@@ -13,7 +13,7 @@ from nbmem.kernel.holding import roots, shell_caches
 from nbmem.kernel.holding.surveys import COMMAND_SECONDS, take_ledger
 from nbmem.kernel.session import Session
 from nbmem.model.holders import as_label, in_words
-from nbmem.model.sizes import MIB
+from nbmem.model.sizes import MIB, format_size
 from nbmem.model.tally import Tally
 
 _LARGE_OUTPUT = MIB
@@ -29,26 +29,39 @@ class Cut(NamedTuple):
     perform: Callable[[], None]
 
 
-def plan_cuts(session: Session, names: Sequence[str], figures: bool) -> tuple[Ledger, list[Cut]]:
-    """The cuts in the order to make them, and the walk behind them."""
-    ledger = take_ledger(session, COMMAND_SECONDS, libraries=False)
-    cuts = _plan(session, ledger, names, figures)
-    if any(cut.name == _OUTPUTS for cut in cuts):
+class Plan(NamedTuple):
+    ledger: Ledger
+    cuts: list[Cut]
+    """In the order to make them."""
+    notes: list[str]
+
+
+def plan_cuts(session: Session, names: Sequence[str], figures: bool) -> Plan:
+    plan = _plan(session, take_ledger(session, COMMAND_SECONDS, libraries=False), names, figures)
+    if any(cut.name == _OUTPUTS for cut in plan.cuts):
         # An output that a library holds too would be lost for nothing.
-        ledger = take_ledger(session, COMMAND_SECONDS)
-        cuts = _plan(session, ledger, names, figures)
-    return ledger, cuts
+        ledger = take_ledger(session, COMMAND_SECONDS, with_finalizers=True)
+        plan = _plan(session, ledger, names, figures)
+    return plan
 
 
 @leaves_no_trace
-def _plan(session: Session, ledger: Ledger, names: Sequence[str], figures: bool) -> list[Cut]:
+def _plan(session: Session, ledger: Ledger, names: Sequence[str], figures: bool) -> Plan:
     shell = session.shell
     named = [a for a in ledger.accounts if a.kind == "variable" and a.name in names]
     errors = [a for a in ledger.accounts if a.kind == "traceback"]
     plots = [a for a in ledger.accounts if a.kind == "figure" and figures]
     identities = {id(shell_caches.namespace(shell)[name]) for name in names}
     copies = [a for a in ledger.accounts if _is_copy_kept_by_run(a, names, identities)]
-    outputs = _outputs_to_drop(ledger, [*named, *copies, *errors, *plots], identities)
+    going = [*named, *copies, *errors, *plots]
+    outputs = _outputs_to_drop(ledger, going, identities)
+    spared = {
+        output: finalizer
+        for output in outputs
+        if output.identity not in identities
+        if (finalizer := ledger.finalizer_run_by(output, [*going, *outputs]))
+    }
+    outputs = [output for output in outputs if output not in spared]
     cuts: list[Cut] = []
     gone: list[Account] = []
 
@@ -70,7 +83,15 @@ def _plan(session: Session, ledger: Ledger, names: Sequence[str], figures: bool)
         drop = functools.partial(shell_caches.drop_outputs, shell, {a.identity for a in outputs})
         in_order = sorted(outputs, key=lambda account: account.execution_count or 0)
         add(_OUTPUTS, _are_gone([a.name for a in in_order]), outputs, drop)
-    return cuts
+    return Plan(ledger, cuts, [_spared_note(*item) for item in spared.items()])
+
+
+def _spared_note(output: Account, finalizer: str) -> str:
+    return (
+        f"{as_label(output.name)} was kept, with {format_size(output.reach.size)}: dropping its "
+        f"`{finalizer}` may delete files or end processes. If that is fine, run "
+        f"`done = {output.name}` and then `%nbmem free done`."
+    )
 
 
 def _is_copy_kept_by_run(account: Account, names: Sequence[str], identities: set[int]) -> bool:

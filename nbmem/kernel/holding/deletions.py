@@ -10,7 +10,7 @@ from nbmem.heap.walk import Key
 from nbmem.kernel.holding import shell_caches
 from nbmem.kernel.holding.cell_source import Effects, effects_of
 from nbmem.kernel.holding.culprits import seconds_for
-from nbmem.kernel.holding.surveys import HolderMaker, find_paths, take_marks
+from nbmem.kernel.holding.surveys import COMMAND_SECONDS, HolderMaker, find_paths, take_marks
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.errors import BadInput
@@ -47,7 +47,11 @@ def review(session: Session, deletion: Deletion, record: CellRecord) -> Finding 
     fall = -record.ram.growth - sum(gpu.growth or 0 for gpu in record.gpus)
     if marks.tally.size < least or (fall > marks.tally.size - least and fall > 0):
         return None
-    found, _ = find_paths(session, marks, seconds_for(record) * 0.8)
+    search = find_paths(session, marks, seconds_for(record) * 0.8)
+    is_partial = any(path.estimated for path in search.paths) and not marks.is_sampled
+    if search.is_cut_short or is_partial:
+        search = find_paths(session, marks, COMMAND_SECONDS, libraries=False)
+    found = search.paths
     paths = [path for path in found if not _may_be_a_newcomer(path, deletion.effects, record)]
     if (held := size_held(paths, marks)) >= least:
         maker = HolderMaker(session)
@@ -58,7 +62,9 @@ def review(session: Session, deletion: Deletion, record: CellRecord) -> Finding 
     own = sum(size for (_, use), size in marks.tally.returnable().items() if use != "saved")
     stayed = own - marks.tally.absent - max(0, fall)
     if is_only_deleting and not found and stayed >= max(least, own / 2):
-        return still_held(list(gone), stayed, [])
+        return still_held(
+            list(gone), stayed, [], is_whole=search.has_seen_libraries and not marks.is_cut_short
+        )
     return None
 
 
@@ -72,7 +78,8 @@ def together(several: list[Marks]) -> Marks:
         if types.keys().isdisjoint(key for key in marks.types if not isinstance(key, int)):
             tally.update(marks.tally)
         types.update(marks.types)
-    return Marks(types, None, tally)
+    is_cut_short = any(marks.is_cut_short for marks in several)
+    return Marks(types, None, tally, is_cut_short, any(marks.is_sampled for marks in several))
 
 
 def _is_gone(session: Session, path: str, marks: Marks) -> bool:

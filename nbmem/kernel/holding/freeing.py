@@ -89,10 +89,10 @@ def _checked(session: Session, names: Sequence[str]) -> list[str]:
 
 
 def _forecast(session: Session, names: list[str], figures: bool) -> Freed:
-    _, cuts = plan_cuts(session, names, figures)
+    _, cuts, notes = plan_cuts(session, names, figures)
     steps = [FreeStep(name, None, None) for name, _ in _releases()]
     steps += [FreeStep(cut.name, cut.forecast.ram, cut.forecast.gpu, cut.cost) for cut in cuts]
-    return Freed(0, 0, tuple(steps), dry_run=True)
+    return Freed(0, 0, tuple(steps), dry_run=True, notes=tuple(notes))
 
 
 def _cut_holders(
@@ -100,19 +100,19 @@ def _cut_holders(
 ) -> Freed:
     start = _level(session)
     marks = {n: take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names}
-    ledger, cuts = plan_cuts(session, names, figures)
+    ledger, cuts, spared = plan_cuts(session, names, figures)
     trim_heap()  # what the walk itself took must not pass for the first cut's
     steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
     if cuts:
         fall = _Level(*map(sum, zip(fall, start.above(_level(session)), strict=True)))
-        ledger = take_ledger(session, COMMAND_SECONDS, libraries=False)
+        ledger = take_ledger(session, COMMAND_SECONDS, libraries=False, with_finalizers=True)
     if session.holders:
         session.holders.size_when_released = session.memory().committed
     findings = tuple(_still_held(session, marks, fall))
     summary = holders.summarise(session, ledger)
     if summary.notes:  # they may blame native code for what a library's global holds
         summary = holders.top(session)
-    notes = [*summary.notes, *_pool_notes(fall)]
+    notes = [*spared, *summary.notes, *_pool_notes(fall)]
     return Freed(fall.ram, fall.gpu, tuple(steps), False, findings, _largest(summary), tuple(notes))
 
 
@@ -156,6 +156,8 @@ def _measured(
 def _level(session: Session) -> _Level:
     pools = session.meter.read_pools()
     reserved = sum(pool.reserved or 0 for pool in pools)
+    if session.cards() and not pools:  # an allocator that keeps no figures
+        reserved = sum(gpu.process or 0 for gpu in session.status().gpus)
     return _Level(session.memory().resident, reserved, sum(pool.allocated for pool in pools))
 
 
@@ -164,7 +166,7 @@ def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> It
     for name, marks in large.items():
         maker = HolderMaker(session)
         is_missing = fall.ram + fall.live < marks.tally.size * 0.9
-        paths, _ = find_paths(session, marks, COMMAND_SECONDS / len(large), libraries=is_missing)
+        paths = find_paths(session, marks, COMMAND_SECONDS / len(large), is_missing).paths
         held = size_held(paths, marks)
         if held >= MIB:
             if session.holders:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
-
-from nbmem.system.deaths import count_oom_kills
 
 if TYPE_CHECKING:
     from nbmem.heap.ledger import Ledger
     from nbmem.heap.paths import Marks
     from nbmem.kernel.holding.deletions import Deletion
+    from nbmem.kernel.holding.listed_holders import ListedHolders
     from nbmem.kernel.session import Session
     from nbmem.model.cells import CellRecord
     from nbmem.model.findings import Finding
@@ -41,10 +41,15 @@ class HolderTracker:
         self.before_error: tuple[int | None, Ledger] | None = None
         """The cell of the error that the latest one replaced, and the last walk before that."""
         self._session = session
-        self._oom_kills = count_oom_kills(session.limits.cgroups)
         self._failure: Failure | None = None
         self._deletion: Deletion | None = None
         self._culprits: tuple[float, tuple[Growth, ...]] | None = None
+
+    @cached_property
+    def listed(self) -> ListedHolders:
+        from nbmem.kernel.holding.listed_holders import ListedHolders
+
+        return ListedHolders(self._session)
 
     def before_cell(self, source: str) -> None:
         self._deletion = None
@@ -52,9 +57,13 @@ class HolderTracker:
             from nbmem.kernel.holding.deletions import foresee
 
             self._deletion = foresee(self._session, source)
+            if self._deletion and self.ledger:
+                self.listed.update(deleting=self._deletion.effects.deleted)
 
     def after_cell(self, record: CellRecord) -> Finding | None:
         self._note_failure(record)
+        if self.ledger:
+            self.listed.update()
         deletion, self._deletion = self._deletion, None
         if deletion is None:
             return None
@@ -76,11 +85,6 @@ class HolderTracker:
     def cell_of_error(self, error: BaseException) -> int | None:
         failure = self._failure
         return failure.execution_count if failure and failure.error == id(error) else None
-
-    def count_new_oom_kills(self) -> int | None:
-        """Since this was last asked; None where the OS keeps no count."""
-        before, self._oom_kills = self._oom_kills, count_oom_kills(self._session.limits.cgroups)
-        return None if before is None or self._oom_kills is None else self._oom_kills - before
 
     def remember_deleted(self, marks: dict[str, Marks]) -> None:
         self.deleted = dict([*self.deleted.items(), *marks.items()][-_REMEMBERED_DELETIONS:])

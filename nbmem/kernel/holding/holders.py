@@ -38,7 +38,7 @@ _REGROWTH = 32 * MIB
 
 
 def top(session: Session) -> Holders:
-    return summarise(session, take_ledger(session, COMMAND_SECONDS))
+    return summarise(session, take_ledger(session, COMMAND_SECONDS, with_finalizers=True))
 
 
 def summarise(session: Session, ledger: Ledger) -> Holders:
@@ -52,7 +52,10 @@ def summarise(session: Session, ledger: Ledger) -> Holders:
         if division := divide_gpu(gpu, named, sum(size for _, size in parts) - named):
             divisions.append(division)
             notes += gpu_notes(gpu, loaded_preallocators())
-    idle = ledger.held_only_by(a for a in ledger.accounts if a.kind in ("output", "traceback"))
+    hidden = [a for a in ledger.accounts if a.kind in ("output", "traceback")]
+    idle = ledger.held_only_by(
+        a for a in hidden if a.kind == "traceback" or not ledger.finalizer_run_by(a, hidden)
+    )
     if idle.size >= 10 * MIB:
         notes.insert(
             0,
@@ -85,8 +88,11 @@ def record_ledger(
         else maker.of_account(account)
         for position, account in enumerate(ledger.accounts[:count])
     ]
-    if not is_worse:
-        session.publish("holders", [h for h in holders[:_PUBLISHED] if h.ram + h.gpu >= MIB])
+    if tracker and not is_worse:
+        largest = zip(holders[:_PUBLISHED], ledger.accounts, strict=False)
+        tracker.listed.replace([(h, a.identity) for h, a in largest if h.ram + h.gpu >= MIB])
+    elif tracker:
+        tracker.listed.update()
     return holders
 
 
@@ -105,8 +111,9 @@ def why(session: Session, name: str) -> Holders:
         if deleted is None:
             raise
         marks = deleted
-    paths, is_cut_short = find_paths(session, marks, COMMAND_SECONDS * 0.8)
-    notes = ["Time ran out before every object was seen: there may be more."] * is_cut_short
+    paths, _, is_whole = find_paths(session, marks, COMMAND_SECONDS * 0.8)
+    is_whole = is_whole and not marks.is_cut_short
+    notes = [] if is_whole else ["Time ran out before every object was seen: there may be more."]
     maker, authorship = HolderMaker(session), _authorship(session)
     holders = [
         maker.of_path(path, next(authorship.cells_binding(path.root), None)) for path in paths
@@ -114,8 +121,11 @@ def why(session: Session, name: str) -> Holders:
     subject = f"the deleted {as_label(name)}" if deleted else as_label(name)
     if not holders:
         title = f"Nothing holds {subject} any more" if deleted else f"{subject} holds no memory"
-        return Holders((), title, (), notes)
-    title = f"What keeps the {format_size(marks.tally.size)} of {subject} alive"
+        return Holders(
+            (), title if is_whole else f"No holder of {subject} was found in time", (), notes
+        )
+    size = format_size(marks.tally.size) + " or more" * marks.is_cut_short
+    title = f"What keeps the {size} of {subject} alive"
     return Holders(holders, title, (), [*_why_notes(holders), *notes])
 
 

@@ -85,6 +85,10 @@ def _error_roots(kept: KeptError, is_itemised: bool) -> Iterator[Root]:
         group = None if is_itemised and not _is_in_library(frame) else kept.label
         for name, value in _locals(frame):
             yield Root(f"{name} in {kept.label}", "traceback", value, kept.execution_count, group)
+    for function in filter(None, map(frames.function_of, frames.frames_kept_by(kept.entries))):
+        if "<locals>" in function.__qualname__ and function.__defaults__:
+            name = f"`{function.__name__}` in {kept.label}"
+            yield Root(name, "traceback", function, kept.execution_count, kept.label)
     yield Root("sys.last_value", "traceback", kept.error, kept.execution_count, kept.label)
 
 

@@ -2,7 +2,8 @@
 
 A displayed result is in `Out[7]`; as `_7`, `_`, `__` and `___` in two namespaces; on the display
 hook; and in the last execution result. An error is in `sys.last_*`, the traceback printer and the
-last execution result. `%run` keeps a copy of the script's globals.
+last execution result. `%run` keeps a copy of the script's globals, and Colab the last
+DataFrame that it displayed.
 """
 
 import re
@@ -11,12 +12,17 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from nbmem.heap.static import instance_dict, is_a, module_dict
+from nbmem.heap.static import instance_dict, is_a, module_dict, module_of
 
 _UNDERSCORES = ("_", "__", "___")
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
 _OWN_NAME = re.compile(r"_i{1,3}|_i\d+|_[iod]h|In|Out|exit|quit|get_ipython|open|__\w+__")
 _LAST_ERROR = ("last_value", "last_exc", "last_type", "last_traceback")
+_COLAB_MODULES = (
+    "google.colab._interactive_table_hint_button",
+    "google.colab._quickchart_hint_button",
+)
+_COLAB_CACHE = "_last_noninteractive_df"
 _LAST_RESULT = "get_ipython().last_execution_result.result"
 
 
@@ -61,6 +67,10 @@ def outputs(shell: Any) -> list[Output]:
     return found
 
 
+def output_of(shell: Any, execution_count: int | None) -> object:
+    return shell.history_manager.output_hist.get(execution_count)
+
+
 def _other_places(shell: Any) -> Iterator[tuple[str, object]]:
     hidden = [
         item for item in list(shell.user_ns_hidden.items()) if _OUTPUT_NAME.fullmatch(item[0])
@@ -72,6 +82,22 @@ def _other_places(shell: Any) -> Iterator[tuple[str, object]]:
         yield f"get_ipython().displayhook.{name}", getattr(shell.displayhook, name)
     if shell.last_execution_result is not None:
         yield _LAST_RESULT, shell.last_execution_result.result
+    for name, cache in _colab_caches().items():
+        yield from ((f"{name}[{key!r}]", frame) for key, frame in list(cache.items()))
+
+
+def _colab_caches() -> dict[str, dict[Any, Any]]:
+    """Each has a shallow copy of the last DataFrame displayed, for the buttons beside it."""
+    caches = {}
+    for name in _COLAB_MODULES:
+        module = sys.modules.get(name)
+        names = module_dict(module) if module else {}
+        # One module has it as a global, the other on an instance of its own class.
+        owners = {f".{key}": item for key, item in names.items() if module_of(type(item)) == name}
+        for path, owner in {"": module, **owners}.items():
+            if type(cache := instance_dict(owner).get(_COLAB_CACHE)) is dict:
+                caches[f"{name}{path}.{_COLAB_CACHE}"] = cache
+    return caches
 
 
 def drop_outputs(shell: Any, identities: set[int]) -> None:
@@ -92,6 +118,9 @@ def drop_outputs(shell: Any, identities: set[int]) -> None:
     result = shell.last_execution_result
     if result is not None and id(result.result) in identities:
         result.result = None
+    for cache in _colab_caches().values():
+        if not identities.isdisjoint(map(id, cache.values())):
+            cache.clear()
 
 
 def errors(shell: Any) -> list[BaseException]:
@@ -137,7 +166,7 @@ def machinery(shell: Any) -> list[object]:
     if shell:
         found += [shell, shell.user_ns_hidden, shell.user_global_ns, shell.displayhook]
         found += [shell.history_manager.output_hist, shell.last_execution_result]
-        found += [shell.displayhook.exec_result]
+        found += [shell.displayhook.exec_result, *_colab_caches().values()]
     return found
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 
 from nbmem import frameworks
+from nbmem.heap import finalizers
 from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.heap.no_trace import leaves_no_trace
@@ -24,6 +25,7 @@ COMMAND_SECONDS = 1.6
 # The rest of the time goes to the graph's arithmetic.
 _WALKING_SHARE = 0.8
 _BRIEF_SECONDS = 0.5
+_OVERTIME_SECONDS = 0.5
 
 
 @leaves_no_trace
@@ -33,18 +35,25 @@ def take_ledger(
     *,
     libraries: bool = True,
     is_suspect: Callable[[Root], bool] | None = None,
+    with_finalizers: bool = False,
 ) -> Ledger:
     """Suspects are measured first, and may take most of the time."""
     roots = Roots(session)
-    walk = _filled(Walk(roots.boundary, _clock_for(seconds)), roots, seconds, libraries, is_suspect)
-    return Ledger(walk, Graph(walk))
+    finalized = finalizers.registered_ids() if with_finalizers else None
+    walk = Walk(roots.boundary, _clock_for(seconds), finalized or ())
+    _filled(walk, roots, seconds, libraries, is_suspect)
+    return Ledger(walk, Graph(walk), finalized)
 
 
 @leaves_no_trace
 def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = False) -> Marks:
+    """Wide containers are sampled within `seconds`. What cannot be, like a model, gets longer."""
     value = resolve(path, shell_caches.namespace(session.shell))
-    walk = Walk(Roots(session).boundary, _clock_for(seconds))
-    walk.add([Root(path, "variable", value)], walk.clock() + seconds * _WALKING_SHARE)
+    for allowed in (seconds, _OVERTIME_SECONDS):
+        walk = Walk(Roots(session).boundary, _clock_for(allowed))
+        walk.add([Root(path, "variable", value)], walk.clock() + allowed * _WALKING_SHARE)
+        if not (walk.is_cut_short or walk.was_thinned):
+            break
     return mark(walk, own_only=own_only)
 
 
@@ -122,6 +131,7 @@ class HolderMaker:
             account.shares_with,
             account.owned.absent,
             account.family,
+            account.is_cut_short,
         )
 
     def of_path(self, path: Path, made_in: int | None = None) -> Holder:
@@ -137,6 +147,7 @@ class HolderMaker:
             path.estimated,
             self._on_gpus(path.holds),
             not_resident=path.holds.absent,
+            at_least=path.is_cut_short,
         )
 
     def _ram(self, tally: Tally) -> int:

@@ -61,7 +61,9 @@ def _perform(session: Session, args: argparse.Namespace, body: str | None) -> ob
             session.settings.guard = args.mode or session.settings.guard
             if session.tracker is None:
                 return "Tracking is off, and the guard with it. `%nbmem on` resumes both."
-            return session.tracker.guard.describe()
+            from nbmem.diagnosis.guard import describe_protection
+
+            return describe_protection(session.tracker.guard.protection())
         case "on":
             extension.start_tracking(session)
             return "nbmem is tracking cells."

@@ -81,13 +81,13 @@ class Memwatch:
         return record
 
     def _start_history(self) -> None:
-        def start(taken: int = 0) -> None:
+        def start() -> None:
             with Boundary("starting PyTorch's allocator history"):
                 self._history.start()
 
         start()
         weakref.finalize(self, self._history.stop)  # `%nbmem off` ends a cell without a report
-        imports = ImportWatch(lambda: 0, start)  # the cell may import PyTorch itself
+        imports = ImportWatch(lambda: None, start)  # the cell may import PyTorch itself
         imports.install()
         self._running.callback(imports.remove)
 

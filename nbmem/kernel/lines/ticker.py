@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from nbmem.system.process import is_signal_caught
+from nbmem.system.signals import is_signal_caught
 
 _SECONDS = 0.004  # Linux may round it up to its own tick, 10 ms at the most
 

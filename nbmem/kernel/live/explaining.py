@@ -1,6 +1,7 @@
 """Explaining a memory error: live, under its traceback, or from text."""
 
 import itertools
+import time
 from dataclasses import replace
 
 from nbmem.heap.no_trace import leaves_no_trace
@@ -55,7 +56,7 @@ def _diagnose(
 
     found = recognise(error)
     is_kill = found is None or found.message.kind == "oom_kill"
-    kills = session.holders.count_new_oom_kills() if is_kill and session.holders else None
+    kills = _was_oom_kill_counted(session, record) if is_kill else None
     if found is None and kills and is_broken_pool(error):
         found = Recognised(error, Message("oom_kill", "python", topic="worker-killed"))
     if found is None:
@@ -74,6 +75,14 @@ def _diagnose(
     count = record.execution_count if record else None
     place, line = code.where(count)
     return replace(explanation, title=explanation.title + place, execution_count=count, line=line)
+
+
+def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool | None:
+    """While that cell ran. None where the OS keeps no count."""
+    answer = session.link.ask(time.monotonic(), patience=1) if record else None
+    if not record or not answer or answer.oom_killed_at is None:
+        return None
+    return time.monotonic() - answer.oom_killed_at < time.time() - record.started
 
 
 def _is_rerun(session: Session, record: CellRecord, last: Explanation) -> bool:

@@ -1,7 +1,6 @@
 """The frames and source of the code that failed."""
 
 import ast
-import dis
 import linecache
 import os
 import textwrap
@@ -14,13 +13,12 @@ from typing import Any
 from nbmem.heap import frames, libraries
 from nbmem.heap.modules import is_library_file
 from nbmem.heap.spelling import resolve
-from nbmem.heap.static import built_in, class_dict, is_a, module_of
+from nbmem.heap.static import built_in
 from nbmem.kernel.holding import cell_source
 from nbmem.model.errors import BadInput
 from nbmem.model.live import Operand, Statement
 
 _MOST_FRAMES = 60
-_MOST_FUNCTIONS = 100
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -39,6 +37,11 @@ class Site:
     @property
     def function(self) -> str:
         return self.code.co_name
+
+    @property
+    def is_cell(self) -> bool:
+        """IPython 7.34 names a cell's frames `<cell line: 3>`."""
+        return self.function == "<module>" or self.function.startswith("<cell line")
 
     @property
     def is_users(self) -> bool:
@@ -112,7 +115,7 @@ class FailingCode:
         self.sites = [_site(entry, cell) for entry in entries]
         users = [site for site in self.sites if site.is_users]
         # The frames before the last cell-level one belong to a magic that ran the cell's body.
-        starts = [i for i, site in enumerate(users) if site.function == "<module>"]
+        starts = [i for i, site in enumerate(users) if site.is_cell]
         self.user_sites = users[max(starts, default=0) :]
 
     def where(self, execution_count: int | None) -> tuple[str, int | None]:
@@ -137,6 +140,7 @@ class FailingCode:
         if site is None:
             return Statement()
         deeper = self.sites[next(i for i, s in enumerate(self.sites) if s is site) + 1 :]
+        calls = (n for n in ast.walk(site.statement or ast.Pass()) if isinstance(n, ast.Call))
         return Statement(
             site.text_of(site.statement),
             tuple(dict.fromkeys(_operands(site))),
@@ -145,26 +149,8 @@ class FailingCode:
                 isinstance(node, ast.comprehension)
                 for node in ast.walk(site.statement or ast.Pass())
             ),
+            tuple(ast.unparse(call.func).rpartition(".")[2] for call in calls),
         )
-
-    def names_in_use(self) -> set[str]:
-        """The globals whose present values the cell reads, itself or through its functions."""
-        if not self.user_sites:
-            return set()
-        top = self.user_sites[0]
-        names = (
-            _read_by_cell(top)
-            if top.function == "<module>" and top.source
-            else _globals_of(top.code)
-        )
-        names |= {name for site in self.user_sites[1:] for name in _globals_of(site.code)}
-        pending, budget = list(names), _MOST_FUNCTIONS
-        while pending and budget > 0:
-            for function in _functions_of(top.global_names.get(pending.pop())):
-                new, budget = _globals_of(function.__code__) - names, budget - 1
-                names |= new
-                pending += new
-        return names
 
 
 def shape_of(value: object) -> tuple[int, ...] | None:
@@ -205,36 +191,3 @@ def _operands(site: Site) -> Iterator[Operand]:
     for path in paths_read_in(site.statement) if site.statement else ():
         if shape := shape_of(site.look_up(path)):
             yield Operand(ast.unparse(path), shape)
-
-
-def _read_by_cell(site: Site) -> set[str]:
-    """All its names, but for those that it was yet to assign: their values are an earlier run's."""
-    start = getattr((site.loops or site.nesting[-1:])[0], "lineno", 0)
-    end = getattr(site.loops[0], "end_lineno", 0) + 1 if site.loops else start
-    stored: dict[str, int] = {}
-    loaded: dict[str, int] = {}
-    for node in cell_source.outside_functions(site.nesting[0]):
-        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            loaded.setdefault(node.target.id, 0)
-        elif isinstance(node, ast.Name):
-            seen = stored if isinstance(node.ctx, ast.Store) else loaded
-            seen.setdefault(node.id, node.lineno)
-    stale = {name for name, line in stored.items() if end <= line < loaded.get(name, line + 1)}
-    return (stored.keys() | loaded.keys()) - stale
-
-
-def _globals_of(code: types.CodeType) -> set[str]:
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
-    inner = (constant for constant in code.co_consts if type(constant) is types.CodeType)
-    return names.union(*map(_globals_of, inner))
-
-
-def _functions_of(value: object) -> list[types.FunctionType]:
-    """A function of the notebook's, or the methods of one of its classes or their instances."""
-    kind = value if is_a(value, type) else type(value)
-    members = list(class_dict(kind).values()) if module_of(kind) == "__main__" else [value]
-    functions = [member for member in members if type(member) is types.FunctionType]
-    # A decorator such as `torch.no_grad()` wraps it.
-    found = [*functions, *(vars(function).get("__wrapped__") for function in functions)]
-    return [f for f in found if type(f) is types.FunctionType and f.__module__ == "__main__"]

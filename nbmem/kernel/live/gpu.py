@@ -17,6 +17,7 @@ from nbmem.heap import libraries
 from nbmem.kernel.holding import holders, shell_caches
 from nbmem.kernel.live.failing_code import FailingCode
 from nbmem.kernel.live.inventory import Inventory
+from nbmem.kernel.live.names_in_use import names_in_use
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.explanation import Explanation
@@ -170,17 +171,20 @@ def _read_tensors(
     session: Session, error: BaseException, code: FailingCode, failure: GpuFailure, place: str
 ) -> tuple[Inventory, TensorFacts]:
     site, work, hoards = code.user_sites[-1] if code.user_sites else None, None, []
-    if site and "torch.nn" in sys.modules:
+    in_use = names_in_use(code, session.shell)
+    if site and "torch" in sys.modules:
         from nbmem.kernel.live import models
         from nbmem.kernel.live.hoards import find_hoards
 
         site, inputs = models.caller_of(code) or site, shell_caches.inputs(session.shell)
-        work = libraries.attempt(lambda caller: models.read_work(code, caller, inputs), site)
+        work = libraries.attempt(
+            lambda caller: models.read_work(code, caller, inputs, in_use), site
+        )
         hoards = find_hoards(code, shell_caches.variables(session.shell), inputs)
     inventory = Inventory(session, error, place, [hoard.identity for hoard in hoards])
     kept = [hoard.measured(inventory.reach_of(hoard.identity), place) for hoard in hoards]
     statement, total = code.statement_at(site), inventory.total
-    in_use = code.names_in_use() | {_root_of(item) for item in kept}
+    in_use |= {_root_of(item) for item in kept}
 
     unseen = max(0, (failure.allocated or 0) - total.at(place)) if inventory.is_complete else 0
     idle = inventory.idle(in_use, unseen)

@@ -7,6 +7,7 @@ from nbmem.diagnosis.reported.explanation import explain_message
 from nbmem.kernel.live.failing_code import FailingCode
 from nbmem.kernel.live.inventory import Inventory
 from nbmem.kernel.live.merges import read_merge
+from nbmem.kernel.live.names_in_use import names_in_use
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.explanation import Division, Explanation
@@ -31,7 +32,7 @@ def explain_ram(
         max(0, address_limit - session.memory().virtual) if address_limit else None,
         code.statement_at(code.user_sites[-1] if code.user_sites else None),
         read_merge(code, ram.available),
-        inventory.idle(code.names_in_use()),
+        inventory.idle(names_in_use(code, session.shell)),
         [holder for holder, _ in inventory.largest(0)],
         inventory.held_by_error.ram,
         message.origin == "nbmem",
@@ -59,7 +60,7 @@ def explain_shared_memory(message: Message) -> Explanation:
 
 
 def explain_kill(
-    session: Session, message: Message, record: CellRecord | None, kills: int | None
+    session: Session, message: Message, record: CellRecord | None, kills: bool | None
 ) -> Explanation:
     if message.topic not in ("worker-killed", "sigkill"):
         return replace(explain_message(message), title="A process was killed")

@@ -39,7 +39,9 @@ def caller_of(code: FailingCode) -> Site | None:
     return outside
 
 
-def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | None:
+def read_work(
+    code: FailingCode, caller: Site, inputs: Sequence[str], in_use: set[str]
+) -> Work | None:
     stage, running = _stage(code), [s.local_names.get("self") for s in code.sites]
     layers = list(filter(_has_weights, running))
     call = _model_call(caller, layers[0] if layers else None)
@@ -60,7 +62,7 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
         sizes.trainable > 0 and not _is_without_graph(code),
         _progress(model, [*filter(is_model, running)]) if stage == "forward" else 1.0,
         optimizer and _describe(optimizer, caller.names, code),
-        _batch(code, caller, model, call, inputs),
+        _batch(code, caller, model, call, inputs, in_use),
     )
 
 
@@ -155,7 +157,12 @@ def _progress(model: object, running: list[object]) -> float:
 
 
 def _batch(
-    code: FailingCode, caller: Site, model: object, call: ast.Call | None, inputs: Sequence[str]
+    code: FailingCode,
+    caller: Site,
+    model: object,
+    call: ast.Call | None,
+    inputs: Sequence[str],
+    in_use: set[str],
 ) -> Batch | None:
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
     named = [(path, caller.look_up(path)) for node in arguments for path in paths_read_in(node)]
@@ -168,7 +175,10 @@ def _batch(
     whole = [(path, value) for path, value in named if (shape_of(value) or (0,))[0] == rows]
     data_set = _data_set(code, rows) if whole and not setting else None
     if data_set is None or call is None:
-        passed_by, loader = _passed_by(code, caller, setting), _loader_statement(code, rows, inputs)
+        passed_by, loader = (
+            _passed_by(code, caller, setting),
+            _loader_statement(code, rows, inputs, in_use),
+        )
         return Batch(rows, setting=setting, passed_by=passed_by, loader=loader)
     argument = ast.unparse(whole[0][0]) if len(whole) == 1 else None
     return Batch(
@@ -194,10 +204,12 @@ def _inputs(code: FailingCode, model: object) -> Iterator[object]:
             yield from first_members(site.local_names.get("kwargs"), 5)
 
 
-def _loader_statement(code: FailingCode, rows: int, inputs: Sequence[str]) -> str | None:
+def _loader_statement(
+    code: FailingCode, rows: int, inputs: Sequence[str], in_use: set[str]
+) -> str | None:
     loader = sys.modules["torch"].utils.data.DataLoader
     values = code.user_sites[0].global_names
-    loaders = {name for name in code.names_in_use() if is_a(values.get(name), loader)}
+    loaders = {name for name in in_use if is_a(values.get(name), loader)}
     names = {name for name in loaders if instance_dict(values[name]).get("batch_size") == rows}
     for source in (text for text in reversed(inputs) if any(name in text for name in names)):
         for node in cell_source.parse(source).body:

@@ -1,4 +1,4 @@
-"""How much RAM importing modules takes, so that it is not blamed on the user's data."""
+"""Tells when the main thread begins and ends an import, nested ones aside."""
 
 import sys
 import threading
@@ -12,11 +12,10 @@ class ImportWatch:
     It sees an import begin, and importlib's lock for that module dies when the import ends.
     """
 
-    def __init__(self, read_committed: Callable[[], int], on_import: Callable[[int], None]) -> None:
-        self._read_committed = read_committed
-        self._on_import = on_import
+    def __init__(self, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self._on_begin = on_begin
+        self._on_end = on_end
         self._outermost: weakref.ref[object] | None = None
-        self._before = 0
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
@@ -29,8 +28,8 @@ class ImportWatch:
             locks = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
             if lock := name in locks and locks[name]():
                 self._outermost = weakref.ref(lock, self._end)
-                self._before = self._read_committed()
+                self._on_begin()
 
     def _end(self, lock: object) -> None:
         self._outermost = None
-        self._on_import(max(0, self._read_committed() - self._before))
+        self._on_end()

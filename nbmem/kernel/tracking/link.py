@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from nbmem.kernel import faults
+from nbmem.model.guard import WorkerKill
 from nbmem.watchdog import protocol
 from nbmem.watchdog.launch import Connection, launch
 
@@ -32,6 +33,10 @@ class Link:
     @property
     def is_started(self) -> bool:
         return self._hello is not None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
 
     def start(self, hello: protocol.Hello) -> None:
         self.stop()
@@ -66,10 +71,17 @@ class Link:
         with self._lock:
             if self._connection:
                 self._connection.events.send(*messages)
-            if self._hello and not (self._connection and self._connection.events.is_open):
+            if self._hello and not (self._connection and self._connection.is_open()):
                 self._relaunch(self._hello, *messages)
-            if wake and self._connection:
-                self._connection.urgent.send_raw(protocol.WAKE)
+            if wake:
+                self.tell(protocol.WAKE)
+            if self._connection and self._connection.events.has_backlog and not self._is_overdue:
+                self._flush(self._connection.events)
+
+    def tell(self, byte: bytes) -> None:
+        """Wakes the watchdog. Safe in a signal handler: it takes no lock."""
+        if connection := self._connection:
+            connection.urgent.send_raw(byte)
 
     def ask(self, since: float, patience: float) -> protocol.Answer | None:
         """Fresh figures, or None. A watchdog that missed one deadline gets no more short ones."""
@@ -100,17 +112,24 @@ class Link:
                 return not (self.latest and self.latest.is_empty)
         return self.latest is None
 
-    def take_alarms(self, is_handled: bool = False) -> list[protocol.Raised]:
+    def take_alarms(self) -> list[protocol.Raised | WorkerKill]:
         """Safe in a signal handler: it takes no lock."""
-        if self._connection is None:
-            return []
-        if is_handled:
-            self._connection.urgent.send_raw(protocol.HANDLED)
-        return self._connection.urgent.receive()
+        return self._connection.urgent.receive() if self._connection else []
+
+    def _flush(self, events: protocol.Channel) -> None:
+        """Nothing sends the rest once a long cell has begun, which would then go unguarded."""
+        deadline = time.monotonic() + _START_SECONDS
+        while events.has_backlog and events.is_open and not self._is_overdue:
+            self.tell(protocol.WAKE)
+            time.sleep(0.001)
+            events.send()
+            self._is_overdue = time.monotonic() > deadline
 
     def _await_input(self, deadline: float) -> bool:
         assert self._connection
         events = self._connection.events
+        if not events.check():
+            return False
         with selectors.DefaultSelector() as selector:
             selector.register(events.socket, selectors.EVENT_READ)
             while time.monotonic() < deadline:

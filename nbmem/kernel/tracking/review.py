@@ -9,6 +9,7 @@ from nbmem.kernel.faults import Boundary
 from nbmem.model.sizes import MIB
 
 if TYPE_CHECKING:
+    from nbmem.kernel.guard.guard import Guard
     from nbmem.kernel.interface.memwatch import Memwatch
     from nbmem.kernel.session import Session
     from nbmem.model.cells import CellRecord
@@ -43,11 +44,11 @@ class Review:
         self,
         record: CellRecord,
         error: BaseException | None,
-        alarm: Alarm | None,
+        guard: Guard,
         memwatch: Memwatch | None,
     ) -> CellRecord:
         flags: tuple[Finding, ...] = ()
-        explanation = None
+        alarm, explanation = guard.take_alarm(), None
         with _FLAGGING:
             flags = self._flags(record)
         with _WALKING:
@@ -65,6 +66,13 @@ class Review:
                 flags += (alarm_finding(alarm),)
             else:  # a warning, which was shown when it came
                 record = replace(record, findings=(alarm_finding(alarm),))
+        if kills := guard.take_kills():
+            from nbmem.diagnosis.guard import kills_finding
+
+            with _SHOWING:
+                self._session.publish("warning", ended := kills_finding(kills))
+                self._session.show(ended)
+            record = replace(record, findings=(*record.findings, ended))
         if flags or explanation:
             found = explanation.findings if explanation else ()
             record = replace(record, findings=(*found, *flags, *record.findings))
@@ -118,14 +126,15 @@ class Review:
 
             if explaining.is_memory_error(error):
                 explanation = explaining.explain_error(self._session, error, record)
-        if alarm and alarm.strike:
+        if alarm and alarm.strike and alarm.was_raised:
             from nbmem.diagnosis.guard import explain_stop
-            from nbmem.kernel.holding import freeing
-            from nbmem.kernel.tracking import guard
+            from nbmem.kernel.guard import errors
+            from nbmem.kernel.holding import freeing, shell_caches
 
-            if guard.is_stop(error):
-                line = guard.line_in_cell(error, self._session.shell)
-                explanation = explain_stop(alarm, record, line, self._culprits(record), explanation)
+            if errors.is_stop(error) or errors.is_cancellation(error):
+                line = errors.line_in_cell(error, shell_caches.namespace(self._session.shell))
+                culprits, module = self._culprits(record), errors.unfinished_import(error)
+                explanation = explain_stop(alarm, record, line, culprits, explanation, module)
                 freeing.release_frames(error)
         if explanation:
             self._session.last_explanation = explanation

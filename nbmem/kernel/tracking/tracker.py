@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nbmem.kernel import front_end
 from nbmem.kernel.faults import Boundary
-from nbmem.kernel.tracking.guard import Guard
+from nbmem.kernel.guard.guard import Guard
 from nbmem.kernel.tracking.imports import ImportWatch
 from nbmem.kernel.tracking.review import Review
 from nbmem.model.life import RunningCell
@@ -41,6 +42,14 @@ class OpenCell:
     memwatch: Memwatch | None = None
 
 
+class _Interrupter(ast.NodeTransformer):
+    def visit_Module(self, node: ast.Module) -> ast.Module:
+        return ast.parse("raise KeyboardInterrupt")
+
+
+_INTERRUPTER = _Interrupter()
+
+
 class Tracker:
     def __init__(self, session: Session, shell: InteractiveShell, for_one_cell: bool) -> None:
         self.open_cell: OpenCell | None = None
@@ -49,7 +58,8 @@ class Tracker:
         self._shell = shell
         self._for_one_cell = for_one_cell
         self._review = Review(session)
-        self._imports = ImportWatch(self._read_committed, self._after_import)
+        self._imports = ImportWatch(self._before_import, self._after_import)
+        self._size_before_import = 0
         self._main_thread = threading.main_thread().ident
         self._depth = 0
         self._next_count = shell.execution_count
@@ -85,7 +95,8 @@ class Tracker:
             has_code = any(line and not line.startswith(_NOT_WORK) for line in lines)
             if has_code or self._for_one_cell:
                 self._next_count = result.execution_count
-                self._before(result.info)
+                self._depth += 1
+                self._begin(result.info)
 
     def _before(self, info: Any) -> None:
         # Subshells fire the hooks on their own threads, beside the cell that is being measured.
@@ -93,17 +104,28 @@ class Tracker:
             return
         self._depth += 1
         if self._depth == 1:
-            with _WALKING:
-                if self._session.holders:
-                    self._session.holders.before_cell(info.raw_cell)
-            with _STARTING:
-                # `shell.execution_count` is already one ahead here on IPython 9.
-                count = self._next_count if info.store_history else None
-                cell_id = front_end.cell_id(self._shell, info)
-                cell = RunningCell(count, cell_id, info.raw_cell, time.time())
-                span = self._session.meter.begin()
-                self.open_cell = OpenCell(cell, span, id(getattr(sys, "last_value", None)))
-                self.guard.arm(cell, span)
+            try:
+                self._begin(info)
+            except KeyboardInterrupt:  # IPython would print it, and run the cell all the same
+                self._shell.ast_transformers.append(_INTERRUPTER)
+                if self.open_cell is None:
+                    self._open(info)
+
+    def _begin(self, info: Any) -> None:
+        with _WALKING:
+            if self._session.holders:
+                self._session.holders.before_cell(info.raw_cell)
+        self._open(info)
+
+    def _open(self, info: Any) -> None:
+        with _STARTING:
+            # `shell.execution_count` is already one ahead here on IPython 9.
+            count = self._next_count if info.store_history else None
+            cell_id = front_end.cell_id(self._shell, info)
+            cell = RunningCell(count, cell_id, info.raw_cell, time.time())
+            span = self._session.meter.begin()
+            self.open_cell = OpenCell(cell, span, id(getattr(sys, "last_value", None)))
+            self.guard.arm(cell, span)
 
     def _after(self, result: Any) -> None:
         self._next_count = self._shell.execution_count
@@ -112,6 +134,8 @@ class Tracker:
         if is_blank or not self._depth or threading.get_ident() != self._main_thread:
             return
         self._depth -= 1
+        if _INTERRUPTER in self._shell.ast_transformers:
+            self._shell.ast_transformers.remove(_INTERRUPTER)
         if self._depth == 0 and (open_cell := self.open_cell):
             self.open_cell = None
             with _ENDING:
@@ -121,35 +145,42 @@ class Tracker:
 
     def _finish(self, open_cell: OpenCell, error: BaseException | None) -> None:
         session, memwatch = self._session, open_cell.memwatch
-        self.guard.disarm()
+        self.guard.disarm(has_failed=error is not None)
         if memwatch:
             memwatch.stop()
         try:
             record = session.meter.end(
                 open_cell.span, open_cell.cell, "ok" if error is None else "error", bool(memwatch)
             )
-            record = self._review.conclude(record, error, self.guard.take_alarm(), memwatch)
+            record = self._review.conclude(record, error, self.guard, memwatch)
         except BaseException:
             session.link.send(protocol.Ended())
             raise
-        session.link.send(record)
+        source = record.source[: protocol.MAX_FINISHED_SOURCE]
+        is_brief = source == record.source and not record.timeline
+        session.link.send(record if is_brief else replace(record, source=source, timeline=()))
         session.history.append(record)
         while len(session.history) > session.settings.history_size:
             session.history.popleft()
 
     def _on_connection(self, connection: Connection | None) -> None:
         self._session.meter.on_new_watchdog()
-        self.guard.direct_dumps(connection.dumps if connection else None)
+        self.guard.on_new_watchdog(
+            connection.dumps.number if connection and connection.dumps else None
+        )
+        if connection and self._session.ram_limit:
+            connection.events.send(protocol.RamLimit(self._session.ram_limit))
 
-    def _read_committed(self) -> int:
+    def _before_import(self) -> None:
         with _IMPORTING:
-            return self._session.memory().committed
-        return 0
+            self._size_before_import = self._session.memory().committed
+            self.guard.on_import(is_running=True)
 
-    def _after_import(self, taken: int) -> None:
-        self._session.meter.imports += taken
+    def _after_import(self) -> None:
         with _IMPORTING:
-            self.guard.attach_to_numpy()
+            taken = self._session.memory().committed - self._size_before_import
+            self._session.meter.imports += max(0, taken)
+            self.guard.on_import(is_running=False)
 
 
 def _error_of(result: Any, earlier_error: int) -> BaseException | None:

@@ -23,8 +23,10 @@ def view(value: Holders | Holder) -> Card:
     if rest := len(value) - len(shown):
         size = sum(h.ram + h.gpu for h in value) - sum(h.ram + h.gpu for h in shown)
         remarks.append(f"{rest:,} more" + (f", with {format_size(size)}." if size else "."))
-    if any(holder.estimated for holder in shown):
+    if any(holder.estimated and not holder.at_least for holder in shown):
         remarks.append("~ marks an estimate, from a sample of the objects.")
+    if any(holder.at_least for holder in shown):
+        remarks.append("≥ means at least: time ran out before all of it was seen.")
     if remarks:
         blocks.append(Prose(" ".join(remarks), muted=True))
     blocks += [Bar(division.title, division.slices) for division in value.reconciliation]
@@ -70,7 +72,7 @@ def holder_table(holders: Sequence[Holder]) -> Table:
 
 
 def _size(holder: Holder, size: int) -> str:
-    return "~" * holder.estimated + format_size(size)
+    return ("≥" if holder.at_least else "~" * holder.estimated) + format_size(size)
 
 
 def _shortened(name: str) -> str:

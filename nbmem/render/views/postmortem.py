@@ -2,9 +2,10 @@
 
 import time
 
+from nbmem.model.holders import size_in_words
 from nbmem.model.postmortem import PostMortem
-from nbmem.model.sizes import format_seconds, format_size
-from nbmem.render.blocks import Block, Card, Chart, Code, Heading, Table, TableCell, Verbatim
+from nbmem.model.sizes import format_seconds
+from nbmem.render.blocks import Block, Card, Chart, Code, Heading, Prose, Table, TableCell, Verbatim
 from nbmem.render.views.findings import finding_blocks
 
 _CONTEXT_LINES = 3
@@ -22,12 +23,13 @@ def view(report: PostMortem) -> Card:
         blocks.append(Chart("RAM", points, start, "the end", report.limit))
     if holders := report.holders:
         rows: list[list[TableCell]] = [
-            [Verbatim(h.name), Verbatim(h.description), format_size(h.ram)] for h in holders
+            [Verbatim(h.name), Verbatim(h.description), size_in_words(h.ram, h.at_least)]
+            for h in holders
         ]
         blocks.append(Table(["Largest holders before that", "", ">RAM"], rows))
     for finding in report.findings:
         blocks += finding_blocks(finding)
-    return Card(blocks, "error")
+    return Card([*blocks, *(Prose(note, muted=True) for note in report.notes)], "error")
 
 
 def _excerpt(source: str, line: int | None) -> str:

@@ -119,14 +119,28 @@ static bool has_room(long long size)
     return true;
 }
 
+static bool is_above_ceiling(long long size)
+{
+    return ceiling && read_committed() + size > ceiling;
+}
+
 static bool fits(size_t size)
 {
     if (size > PY_SSIZE_T_MAX / 2)
         return true; /* malloc refuses it unaided */
     int saved_errno = errno;
     pthread_mutex_lock(&lock);
-    bool is_over_ceiling = ceiling && read_committed() + (long long)size > ceiling;
-    bool is_refused = is_over_ceiling || (checks_room && !has_room(size));
+    bool is_over_ceiling = false;
+    bool is_refused = is_above_ceiling(size) || (checks_room && !has_room(size));
+    if (is_refused) {
+        /* Freed memory that malloc still holds counts as used, though it could serve this block. */
+#ifdef __GLIBC__
+        malloc_trim(0);
+#endif
+        least_room = 0;
+        is_over_ceiling = is_above_ceiling(size);
+        is_refused = is_over_ceiling || (checks_room && !has_room(size));
+    }
     if (is_refused) {
         refusal.requested = size;
         refusal.room = least_room;
@@ -183,6 +197,8 @@ static inline bool allows_resize(void *block, size_t size, bool is_from_malloc)
 
 static PyMemAllocatorEx python_next;
 
+static volatile bool was_probed;
+
 static void *python_malloc(void *context, size_t size)
 {
     return allocate(context, size, python_next.malloc);
@@ -190,8 +206,25 @@ static void *python_malloc(void *context, size_t size)
 
 static void *python_realloc(void *context, void *block, size_t size)
 {
+    if (!block)
+        was_probed = true;
     bool is_allowed = allows_resize(block, size, is_plain_malloc);
     return is_allowed ? python_next.realloc(context, block, size) : NULL;
+}
+
+/* tracemalloc.stop() puts back the allocator that it found, which drops a hook added since. Only a
+ * call through the chain tells that from another hook having wrapped ours. */
+static void wrap_python(void)
+{
+    was_probed = false;
+    PyMem_RawFree(PyMem_RawRealloc(NULL, 1));
+    if (was_probed)
+        return;
+    PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &python_next);
+    PyMemAllocatorEx ours = python_next;
+    ours.malloc = python_malloc;
+    ours.realloc = python_realloc;
+    PyMem_SetAllocator(PYMEM_DOMAIN_RAW, &ours);
 }
 
 /* NumPy's handler, declared here so that building needs no NumPy. Its ABI is frozen. */
@@ -295,14 +328,6 @@ static PyObject *configure(PyObject *module, PyObject *arguments)
     pthread_mutex_unlock(&lock);
     if (PyErr_Occurred())
         return NULL;
-    if (!python_next.malloc) {
-        PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &python_next);
-        PyMemAllocatorEx ours = python_next;
-        ours.malloc = python_malloc;
-        ours.realloc = python_realloc;
-        PyMem_SetAllocator(PYMEM_DOMAIN_RAW, &ours);
-        pthread_atfork(NULL, NULL, disarm_in_child);
-    }
     Py_RETURN_NONE;
 }
 
@@ -312,6 +337,8 @@ static PyObject *arm(PyObject *module, PyObject *arguments)
     long long new_ceiling;
     if (!PyArg_ParseTuple(arguments, "pL", &new_checks_room, &new_ceiling))
         return NULL;
+    if (new_checks_room || new_ceiling)
+        wrap_python();
     cell_thread = pthread_self();
     checks_room = new_checks_room;
     ceiling = new_ceiling;
@@ -338,4 +365,8 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_allocator", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit__allocator(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__allocator(void)
+{
+    pthread_atfork(NULL, NULL, disarm_in_child);
+    return PyModule_Create(&definition);
+}

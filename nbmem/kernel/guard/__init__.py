@@ -1,0 +1,1 @@
+"""The guard inside the kernel: it turns the watchdog's alarms into errors in the cell."""

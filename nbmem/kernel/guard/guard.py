@@ -1,0 +1,220 @@
+"""Arms the guard for each cell, and hears the watchdog's alarms."""
+
+from __future__ import annotations
+
+import _thread
+import sys
+from dataclasses import replace
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from nbmem.kernel.faults import Boundary
+from nbmem.kernel.guard.allocator_hook import AllocatorHook, RefusedBlock
+from nbmem.kernel.guard.signals import Signals
+from nbmem.model.errors import BadInput
+from nbmem.model.guard import Alarm, GuardMode, Protection, WorkerKill, ram_limit_ceiling
+from nbmem.model.readings import Headroom
+from nbmem.watchdog import protocol
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbmem.kernel.guard.stopper import Stopper
+    from nbmem.kernel.guard.tasks import CellTasks
+    from nbmem.kernel.session import Session
+    from nbmem.kernel.tracking.meter import Span
+    from nbmem.model.life import RunningCell
+
+_HEARING = Boundary("hearing the guard's alarm")
+_SETTINGS = ("guard", "ram_limit")
+
+
+class Guard:
+    def __init__(self, session: Session, shell: InteractiveShell) -> None:
+        self._session = session
+        self._shell = shell
+        self._hook = AllocatorHook(session.limits)
+        self._signals = Signals(self._on_signal)
+        self._mode: GuardMode | None = None
+        self._serial = 0
+        self._is_armed = self._is_hearing = self._was_signalled = False
+        self._is_importing = self._is_cleaning_up = False
+        self._start_size = self._bound_start = 0
+        self._bound: int | None = None
+        self._alarm: Alarm | None = None
+        self._kills: list[WorkerKill] = []
+        self._tasks: CellTasks | None = None
+        self._stopper: Stopper | None = None
+
+    def install(self) -> None:
+        self._signals.claim()
+        self._session.settings.observe(self._on_setting, _SETTINGS)
+
+    def remove(self) -> None:
+        self.disarm(has_failed=False)
+        self._session.settings.unobserve(self._on_setting, _SETTINGS)
+        self._signals.release()
+
+    def on_new_watchdog(self, dumps: int | None) -> None:
+        self._signals.direct_dumps(dumps)
+
+    def protection(self) -> Protection:
+        """Restores what other code has undone, and tells what then holds."""
+        self._on_setting()
+        return Protection(
+            mode=self._session.settings.guard,
+            is_supported=sys.platform == "linux",
+            has_signal=self._signals.claim(),
+            has_watchdog=self._session.link.is_connected,
+            has_hook=self._hook.is_built,
+            hooks_numpy=self._hook.has_numpy,
+            ram_limit=self._session.ram_limit,
+            enforced=self._session.limits.enforced(),
+            tightest=self._session.limits.read(0),
+        )
+
+    def arm(self, cell: RunningCell, span: Span) -> None:
+        self._mode = self._session.settings.guard if self._signals.claim() else None
+        self._serial += 1
+        self._alarm = self._bound = self._stopper = self._tasks = None
+        self._is_cleaning_up = False
+        self._start_size = self._bound_start = span.memory.committed
+        if "await" in cell.source or "async " in cell.source:
+            from nbmem.kernel.guard.tasks import tasks_of_new_cell
+
+            self._tasks = tasks_of_new_cell()
+        if len(cell.source) > protocol.MAX_SOURCE:
+            cell = replace(cell, source=cell.source[: protocol.MAX_SOURCE])
+        started = protocol.Started(self._serial, cell, span.since, self._start_size, self._mode)
+        self._session.link.send(started)
+        self._is_armed = True
+        self._arm_hook()
+
+    def bind(self, bound: int | None) -> None:
+        """Bound what the running cell adds from now on, whatever the mode; None lifts the bound."""
+        if bound is not None:
+            if not self._signals.claim():
+                raise BadInput("--limit needs Linux, and the signal SIGURG to itself")
+            self._load_stopper()
+            self._bound_start = self._session.memory().committed
+        self._bound = bound
+        self._on_setting()
+
+    def disarm(self, has_failed: bool) -> None:
+        self._is_armed = False
+        self._hook.disarm()
+        if self._stopper:
+            self._stopper.end(has_failed)
+
+    def on_import(self, is_running: bool) -> None:
+        self._is_importing = is_running
+        self._arm_hook()
+
+    def take_alarm(self) -> Alarm | None:
+        """The gravest alarm of the cell that has just ended."""
+        alarm, stopper = self._alarm, self._stopper
+        self._alarm = self._stopper = self._tasks = None
+        if refusal := self._hook.take_refusal():
+            return self._alarm_for(refusal)
+        if alarm and alarm.strike and not (stopper and stopper.has_raised):
+            return None if stopper and stopper.is_withdrawn else replace(alarm, was_raised=False)
+        return alarm
+
+    def take_kills(self) -> list[WorkerKill]:
+        """The workers killed since this was last asked. That may go on after their cell's end."""
+        if self._was_signalled:
+            self._hear()
+        kills, self._kills = self._kills, []
+        return kills
+
+    def _on_setting(self, change: object = None) -> None:
+        link = self._session.link
+        link.send(protocol.RamLimit(self._session.ram_limit))
+        if self._is_armed:
+            self._mode = self._session.settings.guard if self._signals.claim() else None
+            link.send(protocol.GuardChanged(self._mode, self._bound, self._bound_start), wake=True)
+            self._arm_hook()
+
+    def _on_cleanup(self, is_running: bool) -> None:
+        self._is_cleaning_up = is_running
+        self._arm_hook()
+
+    def _arm_hook(self) -> None:
+        """An import or a clean-up is refused only what the OS has no room for."""
+        if self._is_armed:
+            is_exempt = self._is_importing or self._is_cleaning_up
+            ceiling = None if is_exempt else min(self._ceilings(), default=None)
+            self._hook.arm(self._mode == "on", ceiling)
+
+    def _ceilings(self) -> list[int]:
+        ceilings = [] if self._bound is None else [self._bound_start + self._bound]
+        if self._mode == "on" and (limit := self._session.ram_limit):
+            workers = self._session.meter.workers()
+            ceilings.append(ram_limit_ceiling(limit, self._start_size + workers) - workers)
+        return ceilings
+
+    def _alarm_for(self, refusal: RefusedBlock) -> Alarm:
+        room, limit = self._session.limits.enforced(), self._session.ram_limit
+        requested, added = refusal.requested, refusal.committed - self._bound_start
+        if refusal.is_over_ceiling and self._bound is not None and added + requested > self._bound:
+            return Alarm("bound", room, added, 1, self._bound, requested)
+        if refusal.is_over_ceiling and limit:
+            room = Headroom(limit, "setting", max(0, limit - refusal.committed))
+        else:
+            room = Headroom(room.limit, room.source, refusal.available)
+        return Alarm("growing", room, added, 1, None, requested)
+
+    def _hear(self) -> protocol.Raised | None:
+        """Returns the latest strike against the running cell."""
+        strike = None
+        for message in self._session.link.take_alarms():
+            if isinstance(message, WorkerKill):
+                self._kills.append(message)
+            elif message.serial == self._serial and self._is_armed:
+                if message.alarm.strike:
+                    strike, self._alarm = message, message.alarm
+                else:
+                    # Displaying from a signal handler could cut into a message that is being sent.
+                    _thread.start_new_thread(self._warn, (message.alarm,))
+                    self._alarm = (
+                        self._alarm if self._alarm and self._alarm.strike else message.alarm
+                    )
+        return strike
+
+    def _warn(self, alarm: Alarm) -> None:
+        with _HEARING:
+            from nbmem.diagnosis.guard import alarm_finding
+            from nbmem.kernel.interface import output
+
+            self._session.publish("warning", alarm_finding(alarm))
+            output.show_flags(self._session, [alarm_finding(alarm)], buttons=False)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        self._was_signalled = True
+        if self._is_armed and not self._is_hearing and (error := self._error_for(frame)):
+            try:
+                raise error
+            finally:
+                del error  # or its traceback would keep it alive
+
+    def _error_for(self, frame: FrameType | None) -> BaseException | None:
+        self._is_hearing = True  # against a second signal meanwhile
+        try:
+            with _HEARING:
+                self._session.link.tell(protocol.HANDLED)
+                # Before Python 3.12, importing from within importlib's own frames breaks its locks.
+                is_in_importlib = frame and frame.f_code.co_filename.startswith("<frozen importlib")
+                if (strike := self._hear()) and (self._stopper or not is_in_importlib):
+                    return self._load_stopper().error_for(strike.alarm, strike.at, frame)
+            return None
+        finally:
+            self._is_hearing = False
+
+    def _load_stopper(self) -> Stopper:
+        from nbmem.kernel.guard.stopper import Stopper
+
+        if self._stopper is None:
+            names = self._shell.user_global_ns
+            self._stopper = Stopper(self._session, names, self._tasks, self._on_cleanup)
+        return self._stopper

@@ -16,7 +16,7 @@ from nbmem.model.tally import Tally
 _WORTH_LISTING = 64 * KIB
 _LARGE_GLOBAL = 8 * MIB
 _UNLISTED = 1
-"""The bit of all the libraries' small globals together."""
+"""The bit of all the small holders that have no account, such as most of the libraries' globals."""
 
 
 @dataclass(eq=False)
@@ -49,10 +49,14 @@ class Ledger:
     """The accounts, largest first. It outlives the walk."""
 
     def __init__(
-        self, walk: Walk, graph: Graph, finalized: Collection[object] | None = None
+        self,
+        walk: Walk,
+        graph: Graph,
+        finalized: Collection[object] | None = None,
+        most_accounts: int | None = None,
     ) -> None:
         """`finalized` are the ids of objects that have a finalizer registered."""
-        accounts, bits = _open_accounts(walk, graph)
+        accounts, bits = _open_accounts(walk, graph, most_accounts)
         members = defaultdict(list)
         for number, mask in enumerate(graph.spread_bits(bits)):
             members[mask].append(number)
@@ -118,7 +122,9 @@ class Ledger:
         )
 
 
-def _open_accounts(walk: Walk, graph: Graph) -> tuple[list[Account], dict[int, int]]:
+def _open_accounts(
+    walk: Walk, graph: Graph, most: int | None
+) -> tuple[list[Account], dict[int, int]]:
     """The accounts, and the bits of those that start at each node."""
     weights = graph.discovered_weights()
     groups: dict[str, list[tuple[Root, Node]]] = defaultdict(list)
@@ -129,6 +135,13 @@ def _open_accounts(walk: Walk, graph: Graph) -> tuple[list[Account], dict[int, i
         elif node.edges or node.is_cut_short or weights[node.number] >= _WORTH_LISTING:
             groups[root.group or root.name].append((root, node))
             bits[node.number] |= 0
+    if most and len(groups) > most:
+        by_weight = sorted(
+            groups, key=lambda name: -max(weights[n.number] for _, n in groups[name])
+        )
+        for name in by_weight[most:]:
+            for _, node in groups.pop(name):
+                bits[node.number] |= _UNLISTED
     accounts: list[Account] = []
     for group, roots in groups.items():
         root, _ = max(roots, key=lambda entry: weights[entry[1].number])

@@ -24,7 +24,7 @@ def test_a_dictionary_saved_from_locals_survives(nb):
 FAILING = {
     "a closure": "def inner(): raise ValueError(big.shape)",
     "nested closures": "def deep(): raise ValueError(big.shape)\n    def inner(): deep()",
-    "a recursive closure": "def inner(depth=2): return inner(depth - 1) if depth else big.absent()",
+    "a recursive closure": "def inner(depth=2): return inner(depth - 1) if depth else [][len(big)]",
     "a default": "def inner(data=big): raise ValueError",
 }
 
@@ -32,9 +32,7 @@ FAILING = {
 @pytest.mark.parametrize("kind", FAILING)
 def test_an_error_in_an_inner_function_is_released(nb, kind):
     body = "global witness\n    big = np.ones(10**7); witness = weakref.ref(big)"
-    nb.run(
-        f"def outer():\n    {body}\n    {FAILING[kind].replace('big.absent()', '[][len(big)]')}\n    inner()"
-    )
+    nb.run(f"def outer():\n    {body}\n    {FAILING[kind]}\n    inner()")
     nb.run("outer()", check=False)
 
     freed = nb.free()

@@ -44,7 +44,7 @@ def test_an_interrupt_that_lands_in_our_hook_stops_the_cell(notebook):
         import signal, sys
         def interrupt_once(frame, event, argument):
             caller = frame.f_back.f_globals['__name__'] if frame.f_back else ''
-            if event == 'call' and caller.startswith('nbmem.') and frame.f_code.co_name == 'cell_id':
+            if caller.startswith('nbmem.') and frame.f_code.co_name == 'cell_id':
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGINT)
         sys.setprofile(interrupt_once)

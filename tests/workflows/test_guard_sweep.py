@@ -1,4 +1,4 @@
-"""Real calls, stopped at many points. The kernel lives, and the call then gives the right result."""
+"""Real calls, stopped at many points. The kernel lives, and a rerun gives the right result."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ y = (X[:, 0] > 0.5).astype(int)
 CALLS = {
     "read_csv": Call(
         "import pandas as pd\n"
-        "with open('big.csv', 'w') as f: f.write('a,b,c,d\\n' + '1,2.5,some_text,7\\n' * 6_000_000)",
+        "open('big.csv', 'w').write('a,b,c,d\\n' + '1,2.5,some_text,7\\n' * 6_000_000)",
         "result = pd.read_csv('big.csv')",
         "result.d.sum() == 42_000_000 and (result.c == 'some_text').all()",
     ),
@@ -83,7 +83,7 @@ CALLS = {
         "import torch\nclass Images(torch.utils.data.Dataset):\n"
         "    def __len__(self): return 1200\n"
         "    def __getitem__(self, i): return torch.full((50_000,), float(i))",
-        "result = [batch.clone() for batch in torch.utils.data.DataLoader(Images(), 8, num_workers=2)]",
+        "result = [b.clone() for b in torch.utils.data.DataLoader(Images(), 8, num_workers=2)]",
         "torch.cat([batch[:, 0] for batch in result]).tolist() == list(range(1200))",
     ),
     "joblib": Call(

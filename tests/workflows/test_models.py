@@ -77,7 +77,8 @@ void *take(size_t size) { void *block = 0; cudaMalloc(&block, size); return bloc
 void give(void *block) { cudaFree(block); }
 """
 ALLOCATORS = {
-    "cudaMallocAsync": "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'; import torch",
+    "cudaMallocAsync": "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'\n"
+    "import torch",
     "pluggable": "import torch; memory = torch.cuda.memory\n"
     "memory.change_current_allocator(memory.CUDAPluggableAllocator('./own.so', 'take', 'give'))",
 }

@@ -22,6 +22,9 @@ from nbmem.model.tally import Tally
 COMMAND_SECONDS = 1.6
 """For a command that the user waits for."""
 
+MOST_ACCOUNTS = 200
+"""For a walk under a cell. Dividing bytes among 10,000 holders would take a second."""
+
 # The rest of the time goes to the graph's arithmetic.
 _WALKING_SHARE = 0.8
 _BRIEF_SECONDS = 0.5
@@ -42,7 +45,7 @@ def take_ledger(
     finalized = finalizers.registered_ids() if with_finalizers else None
     walk = Walk(roots.boundary, _clock_for(seconds), finalized or ())
     _filled(walk, roots, seconds, libraries, is_suspect)
-    return Ledger(walk, Graph(walk), finalized)
+    return Ledger(walk, Graph(walk), finalized, MOST_ACCOUNTS if is_suspect else None)
 
 
 @leaves_no_trace
@@ -86,12 +89,12 @@ def _filled(
     libraries: bool,
     is_suspect: Callable[[Root], bool] | None = None,
 ) -> Walk:
+    in_notebook = list(roots.in_notebook())
     start = walk.clock()
 
     def after(share: float) -> float:
         return start + seconds * _WALKING_SHARE * share
 
-    in_notebook = list(roots.in_notebook())
     if is_suspect:
         walk.add(filter(is_suspect, in_notebook), after(0.6))
         in_notebook = [root for root in in_notebook if not is_suspect(root)]

@@ -7,7 +7,7 @@ from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, Ledger
 from nbmem.kernel.holding import holders
 from nbmem.kernel.holding.roots import label_of
-from nbmem.kernel.holding.surveys import walk_after_error
+from nbmem.kernel.holding.surveys import MOST_ACCOUNTS, walk_after_error
 from nbmem.kernel.session import Session
 from nbmem.model.explanation import Division
 from nbmem.model.findings import Role, Slice
@@ -42,7 +42,7 @@ class Inventory:
             if (node := walk.by_key.get(key))
         }
         self._session, self._place = session, place
-        self._ledger = Ledger(walk, graph)
+        self._ledger = Ledger(walk, graph, most_accounts=MOST_ACCOUNTS)
         self._accounts = [a for a in self._ledger.accounts if a.reach.at(place)]
         label = label_of(session, error)
         self._in_error = [a for a in self._ledger.accounts if a.group.endswith(label)]

@@ -135,3 +135,12 @@ def test_a_post_mortem_lists_no_variable_that_was_deleted(new_nb, is_dying_cell)
     new_nb.restart(now=True)
 
     assert new_nb.evaluate("[holder.name for holder in nbmem.postmortem().holders]") == ["stays"]
+
+
+def test_a_tensor_on_the_cpu_has_its_size_in_every_build_of_pytorch(new_nb):
+    pytest.importorskip("torch")
+    new_nb.run("import torch; weights = torch.ones(10**7); model = torch.nn.Linear(2000, 2000)")
+
+    top = new_nb.top()
+
+    assert [top["weights"]["ram"], top["model"]["ram"]] == pytest.approx([40e6, 16e6], rel=0.02)

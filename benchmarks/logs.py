@@ -18,7 +18,7 @@ ERROR = (
 )
 KILL = "Out of memory: Killed process {} (python) total-vm:904116kB, anon-rss:640012kB\n"
 WORDS = "out of memory allocate failed error killed total free tried to the bytes GPU 12"
-CASES = Path(__file__).parents[1] / "tests/messages/cases.jsonl"
+CASES = Path(__file__).parents[1] / "tests/log_parsers/cases.jsonl"
 MESSAGES = [json.loads(line)["text"] for line in CASES.read_bytes().splitlines()]
 STEP = "2026-05-14 09:08:07 INFO step 280 loss=1.7912 memory: 15120\n"
 

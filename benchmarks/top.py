@@ -23,8 +23,8 @@ HEAPS = {
 }
 PRELUDE = """
 import time, nbmem
-from nbmem.kernel.holding import culprits
-from nbmem.kernel.live import explaining
+from nbmem.kernel.holders import culprits
+from nbmem.kernel.oom import explaining
 from nbmem.kernel import session
 N = range(170)
 def tree(depth):

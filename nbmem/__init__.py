@@ -13,7 +13,7 @@ from nbmem.model.value import Format, Shown
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbmem.kernel.tracking.watch import Watch
+    from nbmem.kernel.watch import Watch
     from nbmem.model.cells import History
     from nbmem.model.checkup import Checkup
     from nbmem.model.explanation import Explanation
@@ -43,7 +43,7 @@ def history() -> History:
 
 def watch() -> Watch:
     """Measure a block, in a notebook or a script: `with nbmem.watch() as w: ...`; `w.record`."""
-    from nbmem.kernel.tracking.watch import Watch
+    from nbmem.kernel.watch import Watch
 
     return Watch()
 
@@ -51,23 +51,23 @@ def watch() -> Watch:
 def top() -> Holders:
     """What holds memory, largest first."""
     from nbmem.kernel import session
-    from nbmem.kernel.holding import holders
+    from nbmem.kernel.holders import listing
 
-    return holders.top(session.current())
+    return listing.top(session.current())
 
 
 def why(name: str) -> Holders:
     """Every path that keeps the memory of `name` alive."""
     from nbmem.kernel import session
-    from nbmem.kernel.holding import holders
+    from nbmem.kernel.holders import listing
 
-    return holders.why(session.current(), name)
+    return listing.why(session.current(), name)
 
 
 def free(*names: str, figures: bool = False, dry_run: bool = False) -> Freed:
     """Release caches and hidden holders, delete `names`, and measure what came back."""
     from nbmem.kernel import session
-    from nbmem.kernel.holding import freeing
+    from nbmem.kernel.holders import freeing
 
     return freeing.free(session.current(), names, figures=figures, dry_run=dry_run)
 
@@ -75,7 +75,7 @@ def free(*names: str, figures: bool = False, dry_run: bool = False) -> Freed:
 def explain(error: str | BaseException | None = None) -> Explanation | None:
     """Explain an error or a pasted log; with no argument, the last memory error, if any."""
     from nbmem.kernel import session
-    from nbmem.kernel.live import explaining
+    from nbmem.kernel.oom import explaining
 
     return explaining.explain(session.current(), error)
 
@@ -89,7 +89,8 @@ def postmortem() -> PostMortem | None:
 
 def doctor(*, probe: bool = False) -> Checkup:
     """Examine the machine. `probe` briefly takes the free GPU memory, to measure it."""
-    from nbmem.kernel import checkup, session
+    from nbmem.kernel import session
+    from nbmem.kernel.interface import checkup
 
     return checkup.doctor(session.current(), probe=probe)
 

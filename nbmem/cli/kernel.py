@@ -39,7 +39,7 @@ class KernelGone(Exception):
     """It died, or a cell ended it."""
 
 
-class Kernel:
+class BatchKernel:
     def __init__(self, client: NotebookClient, folder: Path) -> None:
         self._client: Any = client
         self._answer = folder / "answer.json"
@@ -104,7 +104,7 @@ def choose_kernel(notebook: NotebookFile, wanted: str | None) -> str:
 
 
 @contextlib.asynccontextmanager
-async def start_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
+async def start_kernel(name: str, notebook: Path) -> AsyncIterator[BatchKernel]:
     """In the notebook's folder, as a front end starts it."""
     async with contextlib.AsyncExitStack() as stack:
         for tries_left in reversed(range(_MOST_STARTS)):
@@ -118,7 +118,7 @@ async def start_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
 
 
 @contextlib.asynccontextmanager
-async def _try_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
+async def _try_kernel(name: str, notebook: Path) -> AsyncIterator[BatchKernel]:
     client: Any = NotebookClient(
         new_notebook(),
         kernel_name=name,
@@ -144,7 +144,7 @@ async def _try_kernel(name: str, notebook: Path) -> AsyncIterator[Kernel]:
             last_words = next((line for line in lines if _PORT_TAKEN in line), "".join(lines[-1:]))
             raise BadInput(f"the kernel {name!r} did not start: {last_words or error}") from None
         else:
-            yield Kernel(client, Path(folder))
+            yield BatchKernel(client, Path(folder))
         finally:
             if client.kc:
                 client.kc.stop_channels()

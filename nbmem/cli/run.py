@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nbmem.cli import progress
-from nbmem.cli.kernel import CellError, Kernel, KernelGone, choose_kernel, start_kernel
+from nbmem.cli.kernel import BatchKernel, CellError, KernelGone, choose_kernel, start_kernel
 from nbmem.cli.notebook_file import CodeCell, NotebookFile, read_notebook
 from nbmem.diagnosis.budgets import Needs
 from nbmem.inquiry import postmortem
@@ -21,22 +21,22 @@ from nbmem.model.errors import BadInput
 from nbmem.model.holders import Holder
 from nbmem.model.life import RunningCell
 from nbmem.model.readings import Status
-from nbmem.model.report import FORMAT, Report, Sample
-from nbmem.model.runs import Failure, Run
+from nbmem.model.report import FORMAT, Report, StatusSample
+from nbmem.model.runs import Run, RunFailure
 
 _MAX_TRACEBACK_LINES = 40
 
 
 @dataclass
-class _Course:
+class _RunProgress:
     """What has been learnt so far."""
 
     start: Status
     journal: JournalReader
     records: list[CellRecord] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[StatusSample] = field(default_factory=list)
     running: RunningCell | None = None
-    failure: Failure | None = None
+    failure: RunFailure | None = None
     end: Status | None = None
     holders: tuple[Holder, ...] = ()
 
@@ -45,17 +45,17 @@ def run(args: argparse.Namespace) -> int:
     notebook = read_notebook(args.notebook)
     report_file = None if args.report is None else _report_file(args.report, notebook.path)
     kernel_name = choose_kernel(notebook, args.kernel)
-    course = asyncio.run(_execute(notebook, kernel_name, wants_holders=bool(report_file)))
+    state = asyncio.run(_execute(notebook, kernel_name, wants_holders=bool(report_file)))
 
-    needs = Needs(course.start, course.records, course.running, course.samples)
+    needs = Needs(state.start, state.records, state.running, state.samples)
     budgets = [
         *([needs.ram_budget(args.max_ram)] if args.max_ram else []),
         *([needs.gpu_budget(args.max_gpu)] if args.max_gpu else []),
     ]
-    result = Run(len(notebook.cells), needs.of_cells, tuple(budgets), course.failure)
+    result = Run(len(notebook.cells), needs.of_cells, tuple(budgets), state.failure)
     _tell(result)
     if report_file:
-        report_file.write(_report(notebook, course, result))
+        report_file.write(_report(notebook, state, result))
         _tell(f"Wrote {report_file.path}")
     return 0 if result.has_passed else 1
 
@@ -74,59 +74,61 @@ def _report_file(name: str, notebook: Path) -> ReportFile:
     return ReportFile(name)
 
 
-def _report(notebook: NotebookFile, course: _Course, result: Run) -> Report:
-    points, cells = timeline(course.samples), tuple(course.records)
+def _report(notebook: NotebookFile, state: _RunProgress, result: Run) -> Report:
+    points, cells = timeline(state.samples), tuple(state.records)
     name = str(notebook.path)
-    return Report(FORMAT, name, time.time(), course.end, points, cells, course.holders, result)
+    return Report(FORMAT, name, time.time(), state.end, points, cells, state.holders, result)
 
 
-async def _execute(notebook: NotebookFile, kernel_name: str, wants_holders: bool) -> _Course:
+async def _execute(notebook: NotebookFile, kernel_name: str, wants_holders: bool) -> _RunProgress:
     async with start_kernel(kernel_name, notebook.path) as kernel:
         try:
             answer = await kernel.ask("begin")
         except KernelGone:
             raise BadInput(f"the kernel {kernel_name!r} died before the first cell") from None
-        course = _Course(Status.from_dict(answer["status"]), JournalReader(Path(answer["journal"])))
+        state = _RunProgress(
+            Status.from_dict(answer["status"]), JournalReader(Path(answer["journal"]))
+        )
         try:
             for done, cell in enumerate(notebook.cells):
                 progress.show(done, len(notebook.cells), first_line(cell.source))
-                await _run_cell(kernel, cell, done + 1, course)
-                if course.failure:
+                await _run_cell(kernel, cell, done + 1, state)
+                if state.failure:
                     break
             if wants_holders:
                 answer = await kernel.ask("conclude")
-                course.end = Status.from_dict(answer["status"])
-                course.holders = tuple(map(Holder.from_dict, answer["holders"]))
+                state.end = Status.from_dict(answer["status"])
+                state.holders = tuple(map(Holder.from_dict, answer["holders"]))
         except KernelGone:
-            course.failure = course.failure or _death(course)
+            state.failure = state.failure or _death(state)
         finally:
             progress.clear()
-    course.samples += samples_in(course.journal.read_new())
-    return course
+    state.samples += samples_in(state.journal.read_new())
+    return state
 
 
-async def _run_cell(kernel: Kernel, cell: CodeCell, count: int, course: _Course) -> None:
-    course.running = RunningCell(count, cell.id, cell.source, time.time())
+async def _run_cell(kernel: BatchKernel, cell: CodeCell, count: int, state: _RunProgress) -> None:
+    state.running = RunningCell(count, cell.id, cell.source, time.time())
     error = await kernel.run_cell(cell.source)
     record = CellRecord.from_dict(await kernel.ask("measure"))
     # Under `%%capture` an error reaches no client, and only the record tells of it.
     if error is None and record.status == "error":
         error = CellError("an error", "")
     record = replace(record, execution_count=count, cell_id=cell.id, source=cell.source)
-    course.records.append(replace(record, status="error") if error else record)
-    course.running = None
+    state.records.append(replace(record, status="error") if error else record)
+    state.running = None
     # Now, since a long run's journal is thinned.
-    course.samples += samples_in(course.journal.read_new())
+    state.samples += samples_in(state.journal.read_new())
     if error and not cell.may_fail:
         traceback = "\n".join(error.traceback.splitlines()[-_MAX_TRACEBACK_LINES:])
         findings = tuple(finding for finding in record.findings if finding.severity != "info")
-        course.failure = Failure(count, f"raised {error.name}", traceback, findings)
+        state.failure = RunFailure(count, f"raised {error.name}", traceback, findings)
 
 
-def _death(course: _Course) -> Failure:
-    count = len(course.records) + bool(course.running)
-    report = postmortem.of_journal(course.journal.path)
+def _death(state: _RunProgress) -> RunFailure:
+    count = len(state.records) + bool(state.running)
+    report = postmortem.of_journal(state.journal.path)
     if report is None:
-        return Failure(count, "ended the kernel")
+        return RunFailure(count, "ended the kernel")
     report = replace(report, title=report.title.replace("previous kernel", "kernel"))
-    return Failure(count, "was running when the kernel died", postmortem=report)
+    return RunFailure(count, "was running when the kernel died", postmortem=report)

@@ -10,7 +10,7 @@ from nbmem.model.cells import CellRecord, GpuUse, first_line
 from nbmem.model.gpus import Gpu
 from nbmem.model.life import RunningCell
 from nbmem.model.readings import Status
-from nbmem.model.report import Sample
+from nbmem.model.report import StatusSample
 from nbmem.model.runs import Budget, Need
 from nbmem.model.sizes import Amount, format_size
 
@@ -21,7 +21,7 @@ class Needs:
         start: Status,
         records: Sequence[CellRecord],
         unfinished: RunningCell | None,
-        samples: Sequence[Sample],
+        samples: Sequence[StatusSample],
     ) -> None:
         """`start` was read before the first cell. The kernel died in the `unfinished` one."""
         self._start = start

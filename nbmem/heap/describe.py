@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from nbmem.heap import libraries, moving
+from nbmem.heap import libraries, safe_iteration
 from nbmem.heap.layouts import CONTAINERS, Layouts
-from nbmem.heap.static import class_name, is_a
+from nbmem.heap.safe_inspect import class_name, is_a
 
 
 def describe(value: object, layouts: Layouts) -> str:
@@ -33,8 +33,8 @@ def first_members(value: object, count: int) -> list[object]:
     if base is None:
         return []
     if is_a(value, dict):
-        return moving.first(dict.values(value).__iter__, count)
-    return moving.first(functools.partial(base.__iter__, value), count)
+        return safe_iteration.first(dict.values(value).__iter__, count)
+    return safe_iteration.first(functools.partial(base.__iter__, value), count)
 
 
 def _container_base(value: object) -> Any:

@@ -6,7 +6,7 @@ import types
 import weakref
 from typing import Any
 
-from nbmem.heap.static import class_dict, class_name, mro
+from nbmem.heap.safe_inspect import class_dict, class_name, mro
 
 # Judged by the names in its code, since most finalizers only free native memory.
 _OUTSIDE = re.compile(

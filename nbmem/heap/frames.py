@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, TracebackType
 from typing import TypeVar
 
-from nbmem.heap.static import built_in, is_a
+from nbmem.heap.safe_inspect import built_in, is_a
 
 T = TypeVar("T")
 

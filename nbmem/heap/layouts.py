@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbmem.heap import finalizers, libraries, moving
+from nbmem.heap import finalizers, libraries, safe_iteration
 from nbmem.heap.modules import is_library_file
-from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
-from nbmem.heap.static import attributes, class_dict, class_flags, is_a, module_of, mro
+from nbmem.heap.parts import WIDE, Buffer, TypeReader, WideContainer
+from nbmem.heap.safe_inspect import attributes, class_dict, class_flags, is_a, module_of, mro
 from nbmem.model.holders import Family
 
 
@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     SINGULAR = enum.auto()
     """Is looked up by identity, whatever its reference count says."""
     BUFFER = enum.auto()
-    CROWD = enum.auto()
+    WIDE = enum.auto()
 
 
 CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, collections.deque)
@@ -46,7 +46,7 @@ class Layout:
     """What the interpreter allocates for an instance beyond `sizeof`."""
     contents: Callable[[Any], list[Any]] = gc.get_referents
     family: Family = "object"
-    reader: Reader | None = None
+    reader: TypeReader | None = None
     has_outward_del: bool = False
 
 
@@ -54,7 +54,7 @@ class Layouts(dict[int, Layout]):
     """By the id of the type, since hashing a type would run its metaclass."""
 
     def __init__(self) -> None:
-        super().__init__({id(Buffer): Layout(Kind.BUFFER), id(Crowd): Layout(Kind.CROWD)})
+        super().__init__({id(Buffer): Layout(Kind.BUFFER), id(WideContainer): Layout(Kind.WIDE)})
 
     def of(self, value: object) -> Layout:
         key = id(type(value))
@@ -118,9 +118,13 @@ def _sequence_contents(base: Any) -> Callable[[Any], list[Any]]:
     def contents(value: object) -> list[Any]:
         if (count := length(value)) > WIDE:
             seek = functools.partial(pick, value) if pick else None
-            return [Crowd(count, functools.partial(iterate, value), seek)]
+            return [WideContainer(count, functools.partial(iterate, value), seek)]
         # A list's own iterator bears with changes, and is quicker.
-        return [*iterate(value)] if pick else moving.first(functools.partial(iterate, value), WIDE)
+        return (
+            [*iterate(value)]
+            if pick
+            else safe_iteration.first(functools.partial(iterate, value), WIDE)
+        )
 
     return contents
 
@@ -129,7 +133,7 @@ def _dict_contents(value: dict[Any, Any]) -> list[Any]:
     keys, values = dict.keys(value), dict.values(value)
     if (count := len(keys)) <= WIDE:
         return [*keys, *values]
-    return [Crowd(count, values.__iter__), Crowd(count, keys.__iter__)]
+    return [WideContainer(count, values.__iter__), WideContainer(count, keys.__iter__)]
 
 
 def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: object) -> list[Any]:
@@ -143,7 +147,7 @@ def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: ob
     return [*gc.get_referents(value), *(key for key in keys if type(key) is str)]
 
 
-def _library_contents(reader: Reader, value: object) -> list[Any]:
+def _library_contents(reader: TypeReader, value: object) -> list[Any]:
     found = gc.get_referents(value)
     if reader.contents:
         found += libraries.attempt(reader.contents, value) or ()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from nbmem.heap.describe import describe, length_of
 from nbmem.heap.graph import Graph
 from nbmem.heap.parts import Root
-from nbmem.heap.static import class_name
+from nbmem.heap.safe_inspect import class_name
 from nbmem.heap.walk import Node, Walk
 from nbmem.model.holders import HOLDER_KINDS, Family, HolderKind
 from nbmem.model.sizes import KIB, MIB
@@ -45,7 +45,7 @@ class Account:
     """Time ran out before all of it was seen."""
 
 
-class Ledger:
+class HolderLedger:
     """The accounts, largest first. It outlives the walk."""
 
     def __init__(

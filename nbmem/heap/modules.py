@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbmem.heap.parts import Root
-from nbmem.heap.static import class_dict, is_a, module_dict, module_of
+from nbmem.heap.safe_inspect import class_dict, is_a, module_dict, module_of
 
 _CODE_AND_NUMBERS = (
     *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.NoneType),
@@ -17,7 +17,7 @@ _CODE_AND_NUMBERS = (
 _CACHE = type(functools.cache(len))
 
 
-class Boundary:
+class WalkBoundary:
     """What everything refers to and nothing owns: imported modules and libraries' classes."""
 
     def __init__(self, shared: Iterable[object]) -> None:

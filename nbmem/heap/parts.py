@@ -8,7 +8,7 @@ from nbmem.model.holders import Family, HolderKind
 from nbmem.model.tally import Use
 
 WIDE = 256
-"""A container with more members than this is handed to the walk as a `Crowd`."""
+"""A container with more members than this is handed to the walk as a `WideContainer`."""
 
 
 class Root(NamedTuple):
@@ -40,7 +40,7 @@ class Buffer(NamedTuple):
         return cls(place, -id(owner) << 40, size, use)
 
 
-class Crowd(NamedTuple):
+class WideContainer(NamedTuple):
     """The members of a wide container, which are never copied and may be sampled."""
 
     length: int
@@ -50,11 +50,11 @@ class Crowd(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class TypeReader:
     """How to look into one of a library's types, subclasses included, without running theirs."""
 
     contents: Callable[[Any], list[Any]] | None = None
-    """The objects, buffers and crowds that the garbage collector cannot see."""
+    """The objects, buffers and wide containers that the garbage collector cannot see."""
     describe: Callable[[Any], str] | None = None
     """Shape and dtype."""
     bulk: Callable[[Any], int] | None = None

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nbmem.heap.access_paths import spell
 from nbmem.heap.describe import describe, length_of
 from nbmem.heap.graph import Graph
 from nbmem.heap.layouts import Kind, Layout
 from nbmem.heap.parts import Root
-from nbmem.heap.spelling import spell
 from nbmem.heap.walk import Key, Node, Trail, Walk
 from nbmem.model.holders import HolderKind
 from nbmem.model.sizes import KIB

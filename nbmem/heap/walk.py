@@ -14,10 +14,10 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbmem.heap.crowds import Scan, in_random_order
 from nbmem.heap.layouts import Kind, Layouts
-from nbmem.heap.modules import Boundary
-from nbmem.heap.parts import Buffer, Crowd, Root
+from nbmem.heap.modules import WalkBoundary
+from nbmem.heap.parts import Buffer, Root, WideContainer
+from nbmem.heap.sampling import Scan, in_random_order
 from nbmem.model.sizes import KIB
 from nbmem.model.tally import RAM, USES
 
@@ -31,14 +31,14 @@ _SMALL_ATOM = 4 * KIB
 _MOST_NODES = 100_000
 _MOST_PENDING = 50_000
 _THINNING = 8
-_CROWDS_A_SECOND = 1_000
+_SAMPLES_A_SECOND = 1_000
 _MOST_TRAILS = 4
 _WORTH_SAMPLING = 1_000
 
 
 @dataclass(slots=True)
 class Node:
-    """A shared object with all that it alone owns; or a buffer; or a sample of a crowd."""
+    """A shared object with all that it alone owns; or a buffer; or a sample of a wide container."""
 
     number: int
     parent: int | None
@@ -60,7 +60,7 @@ _Queue = deque[tuple[object, Node, Trail]]
 
 
 class _Waiting(NamedTuple):
-    crowd: Crowd
+    wide: WideContainer
     node: Node
     trail: Trail
 
@@ -81,13 +81,13 @@ class Walk:
 
     def __init__(
         self,
-        boundary: Boundary,
+        boundary: WalkBoundary,
         clock: Callable[[], float],
         wanted: Collection[Key] = (),
         *,
         keeps_trails: bool = False,
     ) -> None:
-        """Objects in `wanted` become nodes even if they have one reference, or hide in a crowd."""
+        """Objects in `wanted` become nodes, even with one reference or in a wide container."""
         self.nodes: list[Node] = []
         self.roots: list[tuple[Root, Node]] = []
         self.by_key: dict[Key, Node] = {}
@@ -132,7 +132,7 @@ class Walk:
         self.has_seen_libraries = not self._unfinished
 
     def _add_root(self, root: Root, queue: _Queue) -> None:
-        is_object = self.layouts.of(root.value).kind not in (Kind.IGNORED, Kind.BUFFER, Kind.CROWD)
+        is_object = self.layouts.of(root.value).kind not in (Kind.IGNORED, Kind.BUFFER, Kind.WIDE)
         if is_object and (node := self._node_of(root.value, None, 1, queue)):
             self.roots.append((root, node))
 
@@ -143,7 +143,7 @@ class Walk:
     def _resume(self, deadline: float) -> None:
         halfway = self._part_way_to(deadline, 0.5)
         while self._unfinished and self._may_go_on(deadline):
-            # Small crowds first, since they pass on the time that they do not need.
+            # Small wide containers first, since they pass on the time that they do not need.
             tasks = sorted(self._unfinished, key=_length, reverse=True)
             self._unfinished = []
             while tasks and self._may_go_on(deadline):
@@ -201,7 +201,7 @@ class Walk:
                     node.spread += size / references
             elif kind is _IGNORED:
                 continue
-            elif kind is Kind.CROWD:
+            elif kind is Kind.WIDE:
                 self._unfinished.append(_Waiting(child, node, trail))
             elif kind is Kind.BUFFER:
                 self._link(node, self._node_of_buffer(child, node), trail)
@@ -258,19 +258,19 @@ class Walk:
             trails.append(trail)
 
     def _sample(self, waiting: _Waiting, deadline: float) -> None:
-        crowd, node, trail = waiting
+        wide, node, trail = waiting
         sample, queue, taken = self._new_sample(node, 1), _Queue(), 0
         notable: set[int] = set()
         try:
-            if crowd.length > _WORTH_SAMPLING:
-                found = self._scan.notable_members(crowd, self._part_way_to(deadline, 0.8))
+            if wide.length > _WORTH_SAMPLING:
+                found = self._scan.notable_members(wide, self._part_way_to(deadline, 0.8))
                 notable.update(map(id, found))
                 self._admit(found, node, trail, queue)
                 self._drain(queue, deadline)
-            # Its members may hold crowds of their own, which need time too.
+            # Its members may hold wide containers of their own, which need time too.
             deadline = self._part_way_to(deadline, 0.6)
-            members = in_random_order(crowd, deadline - self.clock())
-            most_tasks = len(self._unfinished) + (deadline - self.clock()) * _CROWDS_A_SECOND
+            members = in_random_order(wide, deadline - self.clock())
+            most_tasks = len(self._unfinished) + (deadline - self.clock()) * _SAMPLES_A_SECOND
             most_nodes = (len(self.nodes) * 3 + _MOST_NODES) // 4
             while batch := list(itertools.islice(members, min(64, max(8, taken)))):
                 taken += len(batch)
@@ -284,7 +284,7 @@ class Walk:
                     break
         except (RuntimeError, IndexError):  # another thread changed the container
             node.is_cut_short = True
-        sample.stands_for = crowd.length / max(1, taken)
+        sample.stands_for = wide.length / max(1, taken)
 
     def _thinned(self, queue: _Queue) -> _Queue:
         """A sample of a frontier that has grown wide without any wide container, as in a tree."""
@@ -315,4 +315,4 @@ _COMPOSITE, _ATOM, _IGNORED = Kind.COMPOSITE, Kind.ATOM, Kind.IGNORED
 
 
 def _length(task: _Queue | _Waiting) -> int:
-    return task.crowd.length if isinstance(task, _Waiting) else 0
+    return task.wide.length if isinstance(task, _Waiting) else 0

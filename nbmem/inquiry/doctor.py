@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from nbmem import messages
-from nbmem.diagnosis.machine.account import ram_account
-from nbmem.diagnosis.machine.rules import examine
+from nbmem import log_parsers
+from nbmem.diagnosis.doctor.account import ram_account
+from nbmem.diagnosis.doctor.rules import examine
 from nbmem.inquiry.probing import probe_gpus
 from nbmem.model.checkup import CheckedGpu, Checkup, Gap
 from nbmem.model.findings import Slice
-from nbmem.model.gpus import CardReading, Gpu, combine
+from nbmem.model.gpus import DriverReading, Gpu, combine
 from nbmem.model.machine import AllocatorSetting, Kills, Machine, OnCpu, Process, Unified
 from nbmem.model.readings import Ram, Status
 from nbmem.system import gputil, host, nvml, tegra
@@ -29,12 +29,12 @@ _SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelFacts:
     """What only a running notebook knows."""
 
     pid: int
     status: Status
-    cards: tuple[CardReading, ...] = ()
+    cards: tuple[DriverReading, ...] = ()
     on_cpu: tuple[OnCpu, ...] = ()
     torch_version: tuple[int, ...] | None = None
     setting_in_force: str | None = None
@@ -43,7 +43,7 @@ class Kernel:
 
 @dataclass
 class Doctor:
-    kernel: Kernel | None = None
+    kernel: KernelFacts | None = None
     root: Path = ROOT
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
     _gaps: list[Gap] = field(default_factory=list)
@@ -107,7 +107,7 @@ class Doctor:
         names = {"jupyterhub": "MEM_LIMIT", "setting": "NbMem.ram_limit"}
         return names.get(ram.limit_source, "the host")
 
-    def _cards(self) -> tuple[CardReading, ...]:
+    def _cards(self) -> tuple[DriverReading, ...]:
         pid = self.kernel.pid if self.kernel else os.getpid()
         cards = self.kernel.cards if self.kernel else nvml.within(_DRIVER_SECONDS, _read_cards)
         if cards is None:
@@ -132,13 +132,13 @@ class Doctor:
         log = host.read_kernel_log(self.root)
         if log is None:
             self._unreadable("The kernel log", "sudo dmesg | nbmem explain -")
-        slabs = messages.read(slabinfo).machine.slabs if slabinfo else ()
+        slabs = log_parsers.read(slabinfo).machine.slabs if slabinfo else ()
         return Machine(slabs=slabs, kills=_recent_kills(log or ()))
 
     def _unreadable(self, what: str, command: str) -> None:
         self._gaps.append(Gap(f"{what} is not readable here.", command))
 
-    def _gpu_users(self, census: Census, cards: Sequence[CardReading]) -> tuple[Process, ...]:
+    def _gpu_users(self, census: Census, cards: Sequence[DriverReading]) -> tuple[Process, ...]:
         """Those whose virtual size CUDA or OpenCL has inflated."""
         if not self.kernel:
             pids = {process.pid for card in cards for process in card.processes or ()}
@@ -185,14 +185,14 @@ def _software() -> str:
     return f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
 
 
-def _read_cards() -> tuple[CardReading, ...]:
+def _read_cards() -> tuple[DriverReading, ...]:
     cards = nvml.read_cards(os.getpid())
     if cards is None and gputil.is_usable():
         return gputil.read_cards()
     return cards or ()
 
 
-def _compute_modes(cards: Sequence[CardReading]) -> dict[int, bool]:
+def _compute_modes(cards: Sequence[DriverReading]) -> dict[int, bool]:
     def read() -> dict[int, bool]:
         handles = {c.index: nvml.ask("nvmlDeviceGetHandleByIndex", c.index) for c in cards}
         modes = {i: nvml.ask("nvmlDeviceGetComputeMode", h) for i, h in handles.items() if h}
@@ -208,11 +208,13 @@ def _recent_kills(log: Sequence[tuple[float, str]]) -> Kills | None:
     ages = [age for age, line in log if age < _RECENT_SECONDS and "Killed process" in line]
     if not ages:
         return None
-    kills = messages.read(line + "\n" for age, line in log if age < _RECENT_SECONDS).machine.kills
+    kills = log_parsers.read(
+        line + "\n" for age, line in log if age < _RECENT_SECONDS
+    ).machine.kills
     return kills and replace(kills, seconds_ago=min(ages))
 
 
-def _with_kernel(machine: Machine, kernel: Kernel, census: Census) -> Machine:
+def _with_kernel(machine: Machine, kernel: KernelFacts, census: Census) -> Machine:
     return replace(
         machine,
         own_pids=frozenset({kernel.pid, *census.descendants(kernel.pid)}),

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from nbmem import messages
-from nbmem.diagnosis.reported.explanation import explain_message
+from nbmem import log_parsers
+from nbmem.diagnosis.from_log.explanation import explain_message
 from nbmem.inquiry.log_files import CellOutput
 from nbmem.model.explanation import Explanation
 
 
 def explain_text(text: str | Iterable[str]) -> Explanation:
     """`text` may come in chunks, of which only a few are ever held."""
-    return explain_message(messages.read(text))
+    return explain_message(log_parsers.read(text))
 
 
 def explain_outputs(outputs: Sequence[CellOutput]) -> Explanation:
@@ -22,7 +22,7 @@ def explain_outputs(outputs: Sequence[CellOutput]) -> Explanation:
     if explanation.kind in ("snapshot", "none"):
         return explanation
     for output in reversed(ordered):
-        message = messages.read(output.text)
+        message = log_parsers.read(output.text)
         if message.kind == explanation.kind and message.facts.items() <= explanation.facts.items():
             count = output.execution_count
             where = f"cell {count}" if count else f"code cell {output.position} from the top"

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nbmem.model.gpus import CardReading, Device, card_of, index_of
+from nbmem.model.gpus import Device, DriverReading, card_of, index_of
 from nbmem.model.machine import Probe
 
 ANNOUNCEMENT = (
@@ -19,7 +19,7 @@ ANNOUNCEMENT = (
 _TIMEOUT_SECONDS = 90
 
 
-def probe_gpus(cards: Sequence[CardReading], ram_available: int) -> tuple[Probe, ...]:
+def probe_gpus(cards: Sequence[DriverReading], ram_available: int) -> tuple[Probe, ...]:
     """Each GPU that CUDA shows here. One that shares the RAM is given half of what is available."""
     is_unified = any(card.unified for card in cards)
     probes = []

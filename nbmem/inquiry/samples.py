@@ -6,24 +6,24 @@ from nbmem.journal.entries import Entry
 from nbmem.journal.validation import is_valid
 from nbmem.model.cells import Point
 from nbmem.model.readings import Status
-from nbmem.model.report import Sample
+from nbmem.model.report import StatusSample
 
 _MAX_POINTS = 600
 
 
-def samples_in(entries: Iterable[Entry]) -> list[Sample]:
+def samples_in(entries: Iterable[Entry]) -> list[StatusSample]:
     samples = (entry for entry in entries if entry.kind == "sample" and is_valid(entry))
-    return [Sample(entry.time, Status.from_dict(entry.data)) for entry in samples]
+    return [StatusSample(entry.time, Status.from_dict(entry.data)) for entry in samples]
 
 
-def timeline(samples: Sequence[Sample]) -> tuple[Point, ...]:
+def timeline(samples: Sequence[StatusSample]) -> tuple[Point, ...]:
     """Seconds count from the first sample. Thinning keeps each stretch's highest figures."""
     points = [_point(sample, samples[0].time) for sample in samples]
     step = len(points) // _MAX_POINTS + 1
     return tuple(_highest(points[i : i + step]) for i in range(0, len(points), step))
 
 
-def _point(sample: Sample, start: float) -> Point:
+def _point(sample: StatusSample, start: float) -> Point:
     live = [gpu.live for gpu in sample.status.gpus if gpu.live is not None]
     return Point(round(sample.time - start, 3), sample.status.ram.tree, sum(live) if live else None)
 

@@ -31,15 +31,15 @@ def answer(action: Action, name: str = "") -> JSON:
 
 def perform(session: Session, action: Action, name: str = "") -> Card | None:
     """`top` has nothing to say: its result reaches the sidebar through the journal."""
-    from nbmem.kernel.holding import freeing, holders
+    from nbmem.kernel.holders import freeing, listing
 
     try:
         match action:
             case "top":
-                holders.top(session)
+                listing.top(session)
                 return None
             case "why":
-                return glance.why_card(holders.why(session, name))
+                return glance.why_card(listing.why(session, name))
             case "free" | "delete":
                 return glance.freed_card(freeing.free(session, [name] * (action == "delete")))
             case "gc" | "caches":

@@ -3,11 +3,11 @@
 import atexit
 from typing import Any
 
-from nbmem.kernel.faults import Boundary
-from nbmem.kernel.greeting import greet
+from nbmem.kernel.faults import FaultBoundary
+from nbmem.kernel.hooks.greeting import greet
+from nbmem.kernel.hooks.tracker import Tracker
 from nbmem.kernel.interface import magics
 from nbmem.kernel.session import Session, current
-from nbmem.kernel.tracking.tracker import Tracker
 
 _is_loaded = False
 _has_greeted = False
@@ -58,10 +58,10 @@ def unload() -> None:
 
 def start_tracking(session: Session, for_one_cell: bool = False) -> None:
     if session.tracker is None and session.shell:
-        with Boundary("preparing to look for holders"):
-            from nbmem.kernel.holding.holder_tracker import HolderTracker
+        with FaultBoundary("preparing to look for holders"):
+            from nbmem.kernel.holders.state import HolderState
 
-            session.holders = session.holders or HolderTracker(session)
+            session.holders = session.holders or HolderState(session)
         tracker = Tracker(session, session.shell, for_one_cell)
         tracker.start()
         tracker.adopt_running_cell()

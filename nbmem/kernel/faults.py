@@ -6,7 +6,7 @@ from types import TracebackType
 _reported: set[str] = set()
 
 
-class Boundary:
+class FaultBoundary:
     """Swallows any exception but an interrupt, and reports the first for each activity."""
 
     def __init__(self, activity: str) -> None:

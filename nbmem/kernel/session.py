@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from nbmem.journal import store
 from nbmem.kernel import front_end
+from nbmem.kernel.measuring.link import Link
+from nbmem.kernel.measuring.meter import SpanMeter
 from nbmem.kernel.settings import NbMem
-from nbmem.kernel.tracking.link import Link
-from nbmem.kernel.tracking.meter import Meter
-from nbmem.model.gpus import CardReading, combine
+from nbmem.model.gpus import DriverReading, combine
 from nbmem.model.readings import ProcessMemory, Ram, Status
 from nbmem.model.sizes import parse_size
 from nbmem.system.limits import Limits
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from nbmem.journal.entries import Kind
-    from nbmem.kernel.holding.holder_tracker import HolderTracker
-    from nbmem.kernel.tracking.tracker import Tracker
+    from nbmem.kernel.holders.state import HolderState
+    from nbmem.kernel.hooks.tracker import Tracker
     from nbmem.model.cells import CellRecord
     from nbmem.model.explanation import Explanation
     from nbmem.model.life import Identity
@@ -50,10 +50,10 @@ class Session:
         self._apply_ram_limit()
         self.settings.observe(self._apply_ram_limit, "ram_limit")
         self.link = Link()
-        self.meter = Meter(self.link, self.settings)
+        self.meter = SpanMeter(self.link, self.settings)
         self.history: deque[CellRecord] = deque()
         self.last_explanation: Explanation | None = None
-        self.holders: HolderTracker | None = None
+        self.holders: HolderState | None = None
         self.tracker: Tracker | None = None
         """Set while cells are tracked."""
 
@@ -74,7 +74,7 @@ class Session:
     def memory(self) -> ProcessMemory:
         return self.meter.memory()
 
-    def cards(self) -> tuple[CardReading, ...]:
+    def cards(self) -> tuple[DriverReading, ...]:
         """The driver's readings behind the last `status`."""
         return self.meter.cards()
 
@@ -115,7 +115,7 @@ class Session:
         self.link.send(protocol.Publish(kind, tuple(value) if is_sequence else value))
 
     def show(self, value: Shown) -> None:
-        from nbmem.kernel.interface import output
+        from nbmem.kernel import output
 
         output.show(self, value)
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbmem.kernel import extension, reporting
+from nbmem.kernel import extension
+from nbmem.kernel.hooks.tracker import Tracker
+from nbmem.kernel.interface import reporting
+from nbmem.kernel.measuring.meter import Span
 from nbmem.kernel.session import current
-from nbmem.kernel.tracking.meter import Span
-from nbmem.kernel.tracking.tracker import Tracker
 from nbmem.model.cells import CellRecord
 from nbmem.model.life import RunningCell
 

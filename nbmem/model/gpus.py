@@ -18,7 +18,7 @@ class GpuProcess(Value):
 
 
 @dataclass(frozen=True, slots=True)
-class CardReading:
+class DriverReading:
     """The driver's view of one device. `process` and `workers` are the watched kernel's."""
 
     index: int
@@ -33,9 +33,9 @@ class CardReading:
     unified: bool = False
     """CPU and GPU share one pool of RAM."""
 
-    def without_figures(self) -> "CardReading":
+    def without_figures(self) -> "DriverReading":
         """What still holds once the reading is stale."""
-        return CardReading(self.index, self.uuid, self.name, self.capacity, unified=self.unified)
+        return DriverReading(self.index, self.uuid, self.name, self.capacity, unified=self.unified)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +118,7 @@ def is_unified_name(name: str | None) -> bool:
     return bool(re.search(r"\b(GB10|Tegra|Orin|Xavier|Thor|Jetson)\b", name or ""))
 
 
-def card_of(device: Device, cards: Sequence[CardReading]) -> CardReading | None:
+def card_of(device: Device, cards: Sequence[DriverReading]) -> DriverReading | None:
     """By UUID, since CUDA and NVML may number devices differently."""
     for card in cards:
         if device.uuid and card.uuid:
@@ -129,7 +129,7 @@ def card_of(device: Device, cards: Sequence[CardReading]) -> CardReading | None:
     return None
 
 
-def index_of(device: Device, cards: Sequence[CardReading]) -> int:
+def index_of(device: Device, cards: Sequence[DriverReading]) -> int:
     """The number under which nbmem shows this device."""
     if card := card_of(device, cards):
         return card.index
@@ -139,7 +139,7 @@ def index_of(device: Device, cards: Sequence[CardReading]) -> int:
 
 
 def pools_by_index(
-    pools: Iterable[PoolReading], cards: Sequence[CardReading]
+    pools: Iterable[PoolReading], cards: Sequence[DriverReading]
 ) -> dict[int, list[PoolReading]]:
     grouped: dict[int, list[PoolReading]] = {}
     for pool in pools:
@@ -147,16 +147,16 @@ def pools_by_index(
     return grouped
 
 
-def combine(cards: Sequence[CardReading], pools: Iterable[PoolReading]) -> tuple[Gpu, ...]:
+def combine(cards: Sequence[DriverReading], pools: Iterable[PoolReading]) -> tuple[Gpu, ...]:
     grouped = pools_by_index(pools, cards)
     known = {card.index: card for card in cards}
     return tuple(
-        _combine_one(known.get(index) or CardReading(index), grouped.get(index, []))
+        _combine_one(known.get(index) or DriverReading(index), grouped.get(index, []))
         for index in sorted(known.keys() | grouped.keys())
     )
 
 
-def _combine_one(card: CardReading, pools: Sequence[PoolReading]) -> Gpu:
+def _combine_one(card: DriverReading, pools: Sequence[PoolReading]) -> Gpu:
     device = pools[0].device if pools else Device("cuda", card.index)
     allocated = sum(pool.allocated for pool in pools) if pools else None
     reservations = [pool.reserved for pool in pools if pool.reserved is not None]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nbmem.model.gpus import CardReading
+from nbmem.model.gpus import DriverReading
 from nbmem.model.value import Value
 
 # What the OS itself holds and cannot give back, by the names of `/proc/meminfo`.
@@ -185,7 +185,7 @@ class Machine:
     """Those whose size is in question: the kernel, or the rows of a pasted `top`."""
     slabs: tuple[Slab, ...] = ()
     kills: Kills | None = None
-    cards: tuple[CardReading, ...] = ()
+    cards: tuple[DriverReading, ...] = ()
     is_exclusive: Mapping[int, bool] = field(default_factory=dict)
     """By card index, where known: its compute mode admits one process at a time."""
     unified: Unified | None = None

@@ -12,7 +12,7 @@ from nbmem.model.value import Value
 FORMAT = 1
 
 
-class Sample(NamedTuple):
+class StatusSample(NamedTuple):
     time: float
     status: Status
 

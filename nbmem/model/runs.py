@@ -35,7 +35,7 @@ class Budget(Value):
 
 
 @dataclass(frozen=True, slots=True)
-class Failure(Value):
+class RunFailure(Value):
     """The cell that ended the run."""
 
     execution_count: int
@@ -52,7 +52,7 @@ class Run(Value, Shown):
     """Also those that a failure kept from running."""
     needs: tuple[Need, ...]
     budgets: tuple[Budget, ...]
-    failure: Failure | None
+    failure: RunFailure | None
 
     @property
     def has_passed(self) -> bool:

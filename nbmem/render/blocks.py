@@ -55,7 +55,7 @@ class Verbatim:
 
 
 @dataclass(frozen=True)
-class Meter:
+class MeterCell:
     """A table cell with a figure, and a small bar of its share of the column's largest."""
 
     text: str
@@ -63,7 +63,7 @@ class Meter:
     role: Role = "own"
 
 
-TableCell = str | Verbatim | Meter
+TableCell = str | Verbatim | MeterCell
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Column:
+class ChartColumn:
     label: str
     value: int
     peak: int
@@ -98,7 +98,7 @@ class Columns:
     """Bytes for each cell: what was in use after it, and its peak."""
 
     title: str
-    columns: Sequence[Column]
+    columns: Sequence[ChartColumn]
     role: Role = "own"
 
 

@@ -9,7 +9,7 @@ from nbmem.journal.latest import latest_status
 from nbmem.model.gpus import Gpu, combine
 from nbmem.render.glance import gpu_share, total
 from nbmem.server.digest import DAMAGE
-from nbmem.server.kernels import Kernel, newest_journal
+from nbmem.server.kernels import ServerKernel, newest_journal
 from nbmem.system import nvml
 from nbmem.system.process import ProcessReader
 from nbmem.system.workers import Descendants, measure_shares
@@ -19,12 +19,12 @@ _DRIVER_SECONDS = 1.0
 _driver = threading.Lock()
 
 
-def census(kernels: Iterable[Kernel]) -> list[dict[str, Any]]:
+def census(kernels: Iterable[ServerKernel]) -> list[dict[str, Any]]:
     rows = map(_row, kernels)
     return sorted(rows, key=lambda row: (row["ram"] or 0) + (row["gpu"] or 0), reverse=True)
 
 
-def _row(kernel: Kernel) -> dict[str, Any]:
+def _row(kernel: ServerKernel) -> dict[str, Any]:
     ram, gpus = _from_journal(kernel) or _from_outside(kernel.pid)
     return {
         "id": kernel.id,
@@ -35,7 +35,7 @@ def _row(kernel: Kernel) -> dict[str, Any]:
     }
 
 
-def _from_journal(kernel: Kernel) -> tuple[int, tuple[Gpu, ...]] | None:
+def _from_journal(kernel: ServerKernel) -> tuple[int, tuple[Gpu, ...]] | None:
     journal = newest_journal(kernel)
     with contextlib.suppress(*DAMAGE):
         if journal and journal.is_live and (status := latest_status(journal.path)):

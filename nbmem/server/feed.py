@@ -15,7 +15,7 @@ from nbmem.model.postmortem import PostMortem
 from nbmem.model.sizes import MIB
 from nbmem.server import wire
 from nbmem.server.digest import DAMAGE, Digest
-from nbmem.server.kernels import Journal, Kernel, newest_journal, size_of
+from nbmem.server.kernels import Journal, ServerKernel, newest_journal, size_of
 
 _QUICKLY_READ = MIB  # parsing takes about 0.1 s for each
 
@@ -30,7 +30,7 @@ class Feed:
         self._digest: Digest | None = None
         self._death: PostMortem | None = None
 
-    def poll(self, kernel: Kernel, cursor: str) -> wire.Json:
+    def poll(self, kernel: ServerKernel, cursor: str) -> wire.Json:
         """This reads the disk, so call it on a thread."""
         with self._lock:
             try:
@@ -39,7 +39,7 @@ class Feed:
                 self._subject = None
                 return {"id": kernel.id, "state": "unreadable", "cursor": "", "whole": True}
 
-    def _news(self, kernel: Kernel, cursor: str) -> wire.Json:
+    def _news(self, kernel: ServerKernel, cursor: str) -> wire.Json:
         journal = newest_journal(kernel)
         # The watchdog's account of a death reaches the journal a moment after the death.
         subject = (journal, journal and not journal.is_live and size_of(journal.path))
@@ -60,7 +60,7 @@ class Feed:
         cursor = f"{self._edition}:{self._digest.number if self._digest else 0}"
         return {**news, "cursor": cursor, "whole": is_whole}
 
-    def _begin_edition(self, kernel: Kernel, journal: Journal | None) -> None:
+    def _begin_edition(self, kernel: ServerKernel, journal: Journal | None) -> None:
         self._edition = secrets.token_hex(4)
         self._digest = Digest(journal.path) if journal and journal.is_live else None
         self._death = None
@@ -86,13 +86,13 @@ def _preview(journal: Journal) -> wire.Json:
     return {**wire.changes(digest, 0), "cursor": "", "whole": True}
 
 
-def _why_untracked(kernel: Kernel, journal: Journal | None) -> str:
+def _why_untracked(kernel: ServerKernel, journal: Journal | None) -> str:
     if journal and journal.identity is None:
         return "unreadable"
     return "remote" if kernel.is_remote else "not-loaded"
 
 
-def _last_death(kernel: Kernel, journal: Journal | None) -> PostMortem | None:
+def _last_death(kernel: ServerKernel, journal: Journal | None) -> PostMortem | None:
     if journal and journal.identity and journal.is_live:
         return postmortem.of_predecessor(journal.identity)
     if journal:

@@ -15,7 +15,7 @@ from nbmem.model.life import Identity
 
 
 @dataclass(frozen=True)
-class Kernel:
+class ServerKernel:
     id: str
     name: str
     pid: int | None
@@ -34,7 +34,7 @@ class Journal(NamedTuple):
     is_live: bool
 
 
-async def running_kernels(manager: Any, sessions: Any) -> list[Kernel]:
+async def running_kernels(manager: Any, sessions: Any) -> list[ServerKernel]:
     notebooks = {
         session["kernel"]["id"]: session["path"]
         for session in await ensure_async(sessions.list_sessions())
@@ -43,11 +43,11 @@ async def running_kernels(manager: Any, sessions: Any) -> list[Kernel]:
     return [_describe(manager, key, notebooks.get(key)) for key in manager.list_kernel_ids()]
 
 
-def _describe(manager: Any, kernel_id: str, notebook: str | None) -> Kernel:
+def _describe(manager: Any, kernel_id: str, notebook: str | None) -> ServerKernel:
     kernel = manager.get_kernel(kernel_id)
     provisioner = getattr(kernel, "provisioner", None)
     is_local = isinstance(provisioner, LocalProvisioner)
-    return Kernel(
+    return ServerKernel(
         kernel_id,
         kernel.kernel_name,
         kernel.provisioner.pid if is_local else None,
@@ -57,7 +57,7 @@ def _describe(manager: Any, kernel_id: str, notebook: str | None) -> Kernel:
     )
 
 
-def newest_journal(kernel: Kernel) -> Journal | None:
+def newest_journal(kernel: ServerKernel) -> Journal | None:
     """A restart keeps the kernel's id, so this may be the journal of an earlier process."""
     for path in store.journals(kernel.id):
         if identity := read_identity(path):

@@ -9,7 +9,7 @@ from tornado import web
 
 from nbmem.server.census import census
 from nbmem.server.feed import Feeds
-from nbmem.server.kernels import Kernel, running_kernels
+from nbmem.server.kernels import ServerKernel, running_kernels
 
 
 class _Handler(APIHandler):
@@ -18,7 +18,7 @@ class _Handler(APIHandler):
     # An open sidebar must not keep an idle server from being culled.
     _track_activity = False
 
-    async def kernels(self) -> list[Kernel]:
+    async def kernels(self) -> list[ServerKernel]:
         return await running_kernels(self.kernel_manager, self.session_manager)
 
     def answer(self, body: object) -> None:

@@ -8,7 +8,7 @@ import math
 import os
 import sys
 
-from nbmem.model.gpus import CardReading
+from nbmem.model.gpus import DriverReading
 from nbmem.model.sizes import MIB
 
 _TIMEOUT_SECONDS = 4
@@ -31,7 +31,7 @@ def is_usable() -> bool:
     return shutil.which("nvidia-smi") is not None
 
 
-def read_cards() -> tuple[CardReading, ...]:
+def read_cards() -> tuple[DriverReading, ...]:
     import signal
     import subprocess
 
@@ -49,7 +49,7 @@ def read_cards() -> tuple[CardReading, ...]:
             process.kill()
             return ()
     return tuple(
-        CardReading(
+        DriverReading(
             gpu["id"],
             gpu["uuid"],
             gpu["name"],

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from nbmem.model.gpus import CardReading, GpuProcess, is_unified_name
+from nbmem.model.gpus import DriverReading, GpuProcess, is_unified_name
 from nbmem.model.sizes import MIB
 from nbmem.system.files import read_text
 from nbmem.system.process import read_stat
@@ -44,7 +44,7 @@ def ask(function: str, *arguments: Any, **options: Any) -> Any:
     return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 
 
-def read_cards(pid: int, workers: Collection[int] = ()) -> tuple[CardReading, ...] | None:
+def read_cards(pid: int, workers: Collection[int] = ()) -> tuple[DriverReading, ...] | None:
     """Every card, with the share of `pid` and its workers. None where NVML will not load.
 
     This blocks for as long as the driver hangs: call it from a thread, or through `within`.
@@ -64,10 +64,10 @@ def within(seconds: float, reading: Callable[[], T]) -> T | None:
     return results[0] if results else None
 
 
-def _read_card(index: int, pid: int, workers: Collection[int]) -> CardReading:
+def _read_card(index: int, pid: int, workers: Collection[int]) -> DriverReading:
     handle = ask("nvmlDeviceGetHandleByIndex", index)
     if handle is None:
-        return CardReading(index)
+        return DriverReading(index)
     name = ask("nvmlDeviceGetName", handle)
     # Version 1 counts the driver's own reservation as used.
     version_2 = getattr(library(), "nvmlMemory_v2", None)
@@ -76,7 +76,7 @@ def _read_card(index: int, pid: int, workers: Collection[int]) -> CardReading:
     )
     processes = _read_processes(handle)
     used = memory.used if memory else None
-    return CardReading(
+    return DriverReading(
         index,
         ask("nvmlDeviceGetUUID", handle),
         name,

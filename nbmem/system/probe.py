@@ -25,7 +25,7 @@ class Refused(Exception):
     """The driver would not do it; the message says what."""
 
 
-class Gpu(Protocol):
+class ProbedGpu(Protocol):
     uuid: str | None
     is_integrated: bool
 
@@ -102,7 +102,7 @@ class TorchGpu:
         self._torch.cuda.empty_cache()
 
 
-def largest_block(gpu: Gpu, ceiling: int) -> int:
+def largest_block(gpu: ProbedGpu, ceiling: int) -> int:
     """By bisection, giving each block back at once."""
     fits, too_large = 0, ceiling // _GRAIN + 1
     grains = too_large - 1
@@ -116,7 +116,7 @@ def largest_block(gpu: Gpu, ceiling: int) -> int:
     return fits * _GRAIN
 
 
-def total_in_pieces(gpu: Gpu, ceiling: int, piece: int) -> int:
+def total_in_pieces(gpu: ProbedGpu, ceiling: int, piece: int) -> int:
     blocks, total = [], 0
     while piece >= _GRAIN:
         if total + piece <= ceiling and (block := gpu.take(piece)) is not None:
@@ -133,7 +133,7 @@ def measure(ordinal: int, shared_ram_ceiling: int, is_unified: bool) -> dict[str
     figures: dict[str, object] = {}
     try:
         try:
-            gpu: Gpu = DriverGpu(ordinal)
+            gpu: ProbedGpu = DriverGpu(ordinal)
         except (OSError, AttributeError):
             gpu = TorchGpu(ordinal)
         figures["uuid"] = gpu.uuid

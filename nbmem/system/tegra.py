@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nbmem.model.gpus import CardReading, GpuProcess
+from nbmem.model.gpus import DriverReading, GpuProcess
 from nbmem.model.sizes import KIB
 from nbmem.system.files import ROOT, read_figures, read_text
 
@@ -28,16 +28,20 @@ def board(root: Path = ROOT) -> str | None:
 
 
 def with_unified_memory(
-    cards: Sequence[CardReading], pid: int, workers: Collection[int] = (), root: Path = ROOT
-) -> tuple[CardReading, ...]:
+    cards: Sequence[DriverReading], pid: int, workers: Collection[int] = (), root: Path = ROOT
+) -> tuple[DriverReading, ...]:
     """NVML's cards, completed where the GPU shares the RAM. Older Jetsons have no NVML at all."""
     if (name := board(root)) and len(cards) <= 1:
-        card = replace(cards[0], unified=True) if cards else CardReading(0, name=name, unified=True)
+        card = (
+            replace(cards[0], unified=True) if cards else DriverReading(0, name=name, unified=True)
+        )
         cards = [_with_nvmap(card, pid, workers, root)]
     return tuple(_used_by_its_processes(card) if card.unified else card for card in cards)
 
 
-def _with_nvmap(card: CardReading, pid: int, workers: Collection[int], root: Path) -> CardReading:
+def _with_nvmap(
+    card: DriverReading, pid: int, workers: Collection[int], root: Path
+) -> DriverReading:
     if card.used is None:
         used = read_figures(root / "proc/meminfo", "NvMapMemUsed").get("NvMapMemUsed")
         card = replace(card, used=used)
@@ -53,7 +57,7 @@ def _with_nvmap(card: CardReading, pid: int, workers: Collection[int], root: Pat
     return replace(card, processes=processes, process=share([pid]), workers=share(workers))
 
 
-def _used_by_its_processes(card: CardReading) -> CardReading:
+def _used_by_its_processes(card: DriverReading) -> DriverReading:
     sizes = [process.used for process in card.processes or ()]
     if card.used is not None or not sizes or None in sizes:
         return card

@@ -12,9 +12,9 @@ from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
 from nbmem.system.files import read_figures
 from nbmem.system.process import is_running
-from nbmem.watchdog.guard import CellGuard
+from nbmem.watchdog.guard_policy import CellGuard
 from nbmem.watchdog.protocol import GUARD_SIGNAL, Channel, Raised
-from nbmem.watchdog.tree import Tree
+from nbmem.watchdog.workers import WorkerSizes
 
 _CLAMP_SECONDS = 2.0
 # A clamp's odd bytes, by which the allocator hook tells it from a limit of the user's.
@@ -41,11 +41,11 @@ class _Strike:
 
 class Enforcer:
     def __init__(
-        self, pid: int, urgent: Channel, tree: Tree, record: Callable[[WorkerKill], None]
+        self, pid: int, urgent: Channel, workers: WorkerSizes, record: Callable[[WorkerKill], None]
     ) -> None:
         self._pid = pid
         self._urgent = urgent
-        self._tree = tree
+        self._workers = workers
         self._record = record
         self._is_unhandled = False
         self._clamp: tuple[float, tuple[int, int]] | None = None
@@ -98,7 +98,7 @@ class Enforcer:
                 self._strike = None
 
     def _kill_growing_workers(self, strike: _Strike, now: float, own: int, room: Headroom) -> None:
-        sizes = self._tree.anonymous_sizes
+        sizes = self._workers.anonymous_sizes
         # A pool replaces the workers it loses, so those born after the strike are suspects too.
         born = () if strike.older_workers is None else sizes.keys() - strike.older_workers
         is_short = room.available < strike.guard.margin
@@ -112,10 +112,10 @@ class Enforcer:
             )
             if size > floor + (_GROWTH_WHEN_SHORT if is_short else _GROWTH_OTHERWISE):
                 strike.floors[pid] = size
-                self._kill(WorkerKill(pid, self._tree.sizes[pid], strike.execution_count))
+                self._kill(WorkerKill(pid, self._workers.sizes[pid], strike.execution_count))
 
     def _kill(self, kill: WorkerKill) -> None:
-        if is_running(kill.pid, self._tree.started[kill.pid]):
+        if is_running(kill.pid, self._workers.started[kill.pid]):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(kill.pid, signal.SIGKILL)
                 self._urgent.send(kill)

@@ -15,14 +15,14 @@ from nbmem.model.sizes import MIB
 from nbmem.system.limits import Limits
 from nbmem.system.process import ProcessReader
 from nbmem.watchdog import protocol
-from nbmem.watchdog.cards import Cards
+from nbmem.watchdog.death_evidence import DeathEvidence
 from nbmem.watchdog.enforcer import Enforcer
-from nbmem.watchdog.guard import FASTEST_GROWTH, CellGuard
+from nbmem.watchdog.gpus import GpuPoller
+from nbmem.watchdog.guard_policy import FASTEST_GROWTH, CellGuard
 from nbmem.watchdog.protocol import Channel
 from nbmem.watchdog.recorder import Recorder
-from nbmem.watchdog.trace import Sample, Trace
-from nbmem.watchdog.tree import Tree
-from nbmem.watchdog.witness import Witness
+from nbmem.watchdog.samples import CellSample, CellSamples
+from nbmem.watchdog.workers import WorkerSizes
 
 _BUSY_PAUSE = 0.03
 _LONG_CELL_PAUSE = 0.06
@@ -41,12 +41,12 @@ class Watchdog:
         self._process = ProcessReader(pid)
         self._limits = Limits()
         self._room = self._limits.enforced()
-        self._tree = Tree(pid)
-        self._cards = Cards(pid, lambda: list(self._tree.sizes))
-        self._trace = Trace()
+        self._workers = WorkerSizes(pid)
+        self._gpus = GpuPoller(pid, lambda: list(self._workers.sizes))
+        self._samples = CellSamples()
         self._recorder = Recorder(hello.journal, hello.identity)
-        self._witness = Witness(hello.identity, self._limits.cgroups, dumps)
-        self._enforcer = Enforcer(pid, urgent, self._tree, partial(self._recorder.add, "kill"))
+        self._evidence = DeathEvidence(hello.identity, self._limits.cgroups, dumps)
+        self._enforcer = Enforcer(pid, urgent, self._workers, partial(self._recorder.add, "kill"))
         self._ram_limit: int | None = None
         self._pools: tuple[PoolReading, ...] = ()
         self._running: protocol.Started | None = None
@@ -79,7 +79,7 @@ class Watchdog:
             self._recorder.flush(wait_seconds=5)
 
     def _sleep(self, pause: float) -> None:
-        wakers: list[socket.socket | int] = [self._urgent.socket, *self._witness.wakers]
+        wakers: list[socket.socket | int] = [self._urgent.socket, *self._evidence.wakers]
         if pause >= _IDLE_PAUSE:
             wakers.append(self._events.socket)
         select.select(wakers, [], [], pause)
@@ -96,7 +96,7 @@ class Watchdog:
                         self._recorder.add("cell", message)
                 case protocol.GuardChanged() if self._guard:
                     self._guard.mode = message.guard
-                    self._guard.bind(message.bound, message.committed + self._tree.total)
+                    self._guard.bind(message.bound, message.committed + self._workers.total)
                 case protocol.RamLimit():
                     self._ram_limit = message.limit
                     self._limits.set_ram_limit(message.limit)
@@ -123,15 +123,15 @@ class Watchdog:
                 self._guard.on_handled()
         if protocol.RELIEVED in news and self._guard:
             self._guard.strikes = 0
-        if self._witness.read_dumps() and self._running and (line := self._witness.line()):
+        if self._evidence.read_dumps() and self._running and (line := self._evidence.line()):
             self._recorder.add("line", line)
 
     def _begin(self, started: protocol.Started) -> None:
         self._running = started
-        self._older_workers = frozenset(self._tree.started)
-        self._trace.forget_before(started.since)
-        self._witness.forget_line()
-        own = self._size_at_last_dump = started.committed + self._tree.total
+        self._older_workers = frozenset(self._workers.started)
+        self._samples.forget_before(started.since)
+        self._evidence.forget_line()
+        own = self._size_at_last_dump = started.committed + self._workers.total
         self._guard = CellGuard(started.guard, started.since, own, self._room, self._ram_limit)
         self._enforcer.on_new_cell(self._guard)
 
@@ -140,35 +140,35 @@ class Watchdog:
         memory = self._process.read()
         if memory is None:
             return None
-        is_busy = bool(self._running) or now < self._busy_until or self._witness.is_alert
+        is_busy = bool(self._running) or now < self._busy_until or self._evidence.is_alert
         pause = self._sampling_pause(now) if is_busy else _IDLE_PAUSE
         is_survey_due = now >= self._surveyed_at + _SURVEY_SECONDS or not self._is_safe(memory)
         if is_survey_due:
             self._surveyed_at, self._room = now, self._limits.enforced()
-        self._tree.poll(now, memory.resident, self._room.available)
+        self._workers.poll(now, memory.resident, self._room.available)
         if is_survey_due or pause == _BUSY_PAUSE:
-            self._cards.poll(now, is_busy)
+            self._gpus.poll(now, is_busy)
         if self._running:
             self._sample(now, memory)
         return min(pause, self._survey(now, memory)) if is_survey_due else pause
 
     def _sampling_pause(self, now: float) -> float:
         """A long cell's chart needs fewer samples. Its workers' peak depends on them."""
-        age = now - self._running.since if self._running and not self._tree.sizes else 0
+        age = now - self._running.since if self._running and not self._workers.sizes else 0
         return min(max(_BUSY_PAUSE, age / 100), _LONG_CELL_PAUSE)
 
     def _is_safe(self, memory: ProcessMemory) -> bool:
         """Whether even the fastest growth needs longer to do harm than a survey can be late."""
         distance = self._room.available - safety_margin(self._room.limit)
         if self._guard:
-            distance = self._guard.distance(memory.committed + self._tree.total, self._room)
+            distance = self._guard.distance(memory.committed + self._workers.total, self._room)
         reach = FASTEST_GROWTH * (_SURVEY_SECONDS + _LONG_CELL_PAUSE)
         return distance > reach and not self._enforcer.is_busy
 
     def _survey(self, now: float, memory: ProcessMemory) -> float:
         """Guard, and record. Returns the longest pause that is safe."""
         room, pause = self._room, _IDLE_PAUSE
-        own = memory.committed + self._tree.total
+        own = memory.committed + self._workers.total
         if (guard := self._guard) and guard.mode and self._running:
             if alarm := guard.check(now, own, room):
                 raised, cell = protocol.Raised(self._running.serial, now, alarm), self._running.cell
@@ -177,14 +177,14 @@ class Watchdog:
             self._ask_for_line(own, room)
             pause = min(pause, guard.pause(now, own, room))
         # A library that fails to allocate while it is loaded aborts, or stays half imported.
-        self._enforcer.follow_up(now, own, room, may_clamp=not self._witness.is_importing)
+        self._enforcer.follow_up(now, own, room, may_clamp=not self._evidence.is_importing)
         if self._enforcer.is_busy:
             pause = min(pause, _BUSY_PAUSE)
-        self._witness.saw_alive(now)
-        resident, workers = memory.resident, self._tree.total
+        self._evidence.saw_alive(now)
+        resident, workers = memory.resident, self._workers.total
         ram = Ram.under(self._limits.read(resident + workers, room), resident, workers)
-        self._recorder.sample(now, Status(ram, combine(self._cards.latest(), self._pools)))
-        if self._has_told_of_nothing and (workers or self._cards.latest() or self._recorder.error):
+        self._recorder.sample(now, Status(ram, combine(self._gpus.latest(), self._pools)))
+        if self._has_told_of_nothing and (workers or self._gpus.latest() or self._recorder.error):
             self._events.send(self._answer(protocol.Ask(protocol.UNASKED, now, 0)))
         return pause
 
@@ -196,35 +196,37 @@ class Watchdog:
             self._enforcer.signal_kernel()
 
     def _sample(self, now: float, memory: ProcessMemory) -> None:
-        gpus = combine(self._cards.latest(), self._pools)
+        gpus = combine(self._gpus.latest(), self._pools)
         live = [gpu.live for gpu in gpus if gpu.live is not None]
         process = {gpu.index: gpu.process for gpu in gpus if gpu.process is not None}
-        tree, total = memory.resident + self._tree.total, sum(live) if live else None
-        self._trace.add(Sample(now, memory.resident, memory.mapped_files, tree, total, process))
+        tree, total = memory.resident + self._workers.total, sum(live) if live else None
+        self._samples.add(
+            CellSample(now, memory.resident, memory.mapped_files, tree, total, process)
+        )
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
-        self._tree.refresh(ask.patience)
-        self._cards.refresh(ask.patience)
-        self._witness.saw_alive(time.monotonic())
-        peak = self._trace.peak(ask.since)
+        self._workers.refresh(ask.patience)
+        self._gpus.refresh(ask.patience)
+        self._evidence.saw_alive(time.monotonic())
+        peak = self._samples.peak(ask.since)
         answer = protocol.Answer(
             ask.serial,
-            self._cards.latest(),
-            self._tree.total,
+            self._gpus.latest(),
+            self._workers.total,
             peak.resident,
             peak.mapped_files,
             peak.tree,
             peak.gpu_process,
-            self._trace.timeline(ask.since),
+            self._samples.timeline(ask.since),
             self._recorder.error,
-            self._witness.oom_killed_at,
+            self._evidence.oom_killed_at,
         )
         self._has_told_of_nothing = answer.is_empty
         return answer
 
     def _record_death(self) -> None:
         # First, since the parent may reap the zombie at any moment.
-        death = self._witness.await_death(_DYING_SECONDS if self._process.read() is None else 2)
+        death = self._evidence.await_death(_DYING_SECONDS if self._process.read() is None else 2)
         self._hear([item for item in self._events.receive() if not isinstance(item, protocol.Ask)])
         if death and not self._said_goodbye:
             self._recorder.add("death", death)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from nbmem.journal.entries import Kind
 from nbmem.model.cells import Point
-from nbmem.model.gpus import CardReading, PoolReading
+from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.guard import Alarm, GuardMode
 from nbmem.model.life import Identity, RunningCell
 from nbmem.model.sizes import MIB
@@ -89,7 +89,7 @@ class Goodbye(NamedTuple):
 
 class Answer(NamedTuple):
     serial: int
-    cards: tuple[CardReading, ...]
+    cards: tuple[DriverReading, ...]
     workers: int
     resident_peak: int
     mapped_peak: int

@@ -12,11 +12,11 @@ from nbmem.journal.writer import JournalWriter
 from nbmem.model.life import Death, Identity, RunningCell
 from nbmem.model.sizes import GIB, KIB
 from nbmem.server.feed import Feed
-from nbmem.server.kernels import Kernel
+from nbmem.server.kernels import ServerKernel
 from nbmem.system.deaths import machine_id
 from tests.rigs import long_day
 
-KERNEL = Kernel("k", "python3", os.getpid(), False, None, None)
+KERNEL = ServerKernel("k", "python3", os.getpid(), False, None, None)
 LIVE = Identity(os.getpid(), machine=machine_id(), kernel_id="k")
 
 

@@ -12,7 +12,7 @@ from nbmem.model.readings import Headroom
 from nbmem.model.sizes import GIB, MIB
 from nbmem.system.process import read_stat
 from nbmem.watchdog.enforcer import CLAMP_MARK, Enforcer
-from nbmem.watchdog.guard import CellGuard
+from nbmem.watchdog.guard_policy import CellGuard
 from nbmem.watchdog.protocol import Channel, Raised
 
 LIMIT = 8 * GIB

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from nbmem.heap.parts import Reader
-from nbmem.heap.static import class_dict, class_name, module_of, mro
+from nbmem.heap.parts import TypeReader
+from nbmem.heap.safe_inspect import class_dict, class_name, module_of, mro
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _FILES = {
 }
 
 
-def reader_of(kind: type) -> Reader | None:
+def reader_of(kind: type) -> TypeReader | None:
     for base in mro(kind):
         package, name = module_of(base).partition(".")[0], class_name(base)
         if package == "builtins" and "_register_hook_dict" in class_dict(base):
@@ -38,7 +38,7 @@ def reader_of(kind: type) -> Reader | None:
             package, name = "torch", "_FunctionBase"
         # An interrupted import leaves a library's objects behind, but not the library.
         if package in _FILES and package in sys.modules:
-            readers: dict[str, Reader] = importlib.import_module(
+            readers: dict[str, TypeReader] = importlib.import_module(
                 f"{__name__}.{_FILES[package]}"
             ).READERS
             if name in readers:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
-from nbmem.heap.static import built_in
+from nbmem.heap.parts import WIDE, Buffer, TypeReader, WideContainer
+from nbmem.heap.safe_inspect import built_in
 from nbmem.model.tally import RAM
 
 
@@ -23,7 +23,7 @@ def _chunks(chunked: Any) -> list[Any]:
     count = chunked.num_chunks
     if count <= WIDE:
         return list(chunked.chunks)
-    return [Crowd(count, chunked.iterchunks, chunked.chunk)]
+    return [WideContainer(count, chunked.iterchunks, chunked.chunk)]
 
 
 def _describe_column(column: Any) -> str:
@@ -34,14 +34,14 @@ def _bulk(value: Any) -> int:
     return int(value.get_total_buffer_size())
 
 
-_TABLE = Reader(
+_TABLE = TypeReader(
     lambda t: list(t.columns), lambda t: str(t.shape), _bulk, lambda t: t.shape, "table"
 )
 
 READERS = {
-    "Buffer": Reader(_buffer, bulk=len),
-    "Array": Reader(_array, _describe_column, _bulk),
-    "ChunkedArray": Reader(_chunks, _describe_column, _bulk),
+    "Buffer": TypeReader(_buffer, bulk=len),
+    "Array": TypeReader(_array, _describe_column, _bulk),
+    "ChunkedArray": TypeReader(_chunks, _describe_column, _bulk),
     "RecordBatch": _TABLE,
     "Table": _TABLE,
 }

@@ -1,7 +1,7 @@
 """CuPy arrays. A view points into the same block as its base, and keeps all of it."""
 
-from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import built_in
+from nbmem.heap.parts import Buffer, TypeReader
+from nbmem.heap.safe_inspect import built_in
 
 
 def _contents(array: object) -> list[Buffer]:
@@ -13,7 +13,7 @@ def _contents(array: object) -> list[Buffer]:
     return [Buffer(f"cuda:{block.device_id}", block.ptr, size)]
 
 
-_ARRAY = Reader(
+_ARRAY = TypeReader(
     _contents,
     lambda array: f"{built_in(array, 'shape')} {built_in(array, 'dtype')}",
     lambda array: built_in(array, "nbytes"),

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import instance_dict
+from nbmem.heap.parts import Buffer, TypeReader
+from nbmem.heap.safe_inspect import instance_dict
 from nbmem.model.tally import RAM
 
 # Pillow pads every other mode to four bytes.
@@ -31,6 +31,8 @@ def _canvas(renderer: Any) -> list[Buffer]:
 
 
 READERS = {
-    "Image": Reader(_pixels, _describe_image, lambda image: sum(b.size for b in _pixels(image))),
-    "RendererAgg": Reader(_canvas),
+    "Image": TypeReader(
+        _pixels, _describe_image, lambda image: sum(b.size for b in _pixels(image))
+    ),
+    "RendererAgg": TypeReader(_canvas),
 }

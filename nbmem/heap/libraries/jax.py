@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbmem.heap.parts import Buffer, Reader
+from nbmem.heap.parts import Buffer, TypeReader
 from nbmem.model.tally import RAM
 
 
@@ -29,7 +29,7 @@ def _contents(array: Any) -> list[Buffer]:
 
 
 READERS = {
-    "ArrayImpl": Reader(
+    "ArrayImpl": TypeReader(
         _contents,
         lambda array: f"{array.shape} {array.dtype}",
         lambda array: array.nbytes,

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 
-from nbmem.heap.parts import Buffer, Reader
+from nbmem.heap.parts import Buffer, TypeReader
 from nbmem.model.tally import RAM
 
 
@@ -15,4 +15,4 @@ def _contents(mapping: mmap.mmap) -> list[Buffer]:
         return []
 
 
-READERS = {"mmap": Reader(_contents, bulk=mmap.mmap.__len__)}
+READERS = {"mmap": TypeReader(_contents, bulk=mmap.mmap.__len__)}

@@ -4,8 +4,8 @@ import array
 import sys
 from typing import Any
 
-from nbmem.heap.parts import WIDE, Buffer, Crowd, Reader
-from nbmem.heap.static import is_a
+from nbmem.heap.parts import WIDE, Buffer, TypeReader, WideContainer
+from nbmem.heap.safe_inspect import is_a
 from nbmem.model.tally import RAM
 
 _ndarray = sys.modules["numpy"].ndarray
@@ -39,7 +39,7 @@ def _members(plain: Any) -> list[Any]:
         return []
     if plain.size <= WIDE:
         return list(plain.flat)
-    return [Crowd(plain.size, lambda: plain.flat, plain.item)]
+    return [WideContainer(plain.size, lambda: plain.flat, plain.item)]
 
 
 def _describe(value: object) -> str:
@@ -49,4 +49,6 @@ def _describe(value: object) -> str:
     return f"{plain.shape} {dtype}" + (", a view" if is_view else "")
 
 
-READERS = {"ndarray": Reader(_contents, _describe, _ndarray.nbytes.__get__, _ndarray.shape.__get__)}
+READERS = {
+    "ndarray": TypeReader(_contents, _describe, _ndarray.nbytes.__get__, _ndarray.shape.__get__)
+}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import instance_dict
+from nbmem.heap.parts import Buffer, TypeReader
+from nbmem.heap.safe_inspect import instance_dict
 from nbmem.model.tally import RAM
 
 
@@ -26,6 +26,6 @@ def _lookup_table(table: Any) -> list[Buffer]:
 
 
 READERS = {
-    "NDFrame": Reader(None, _describe, _bulk, _shape, "table"),
-    "HashTable": Reader(_lookup_table),
+    "NDFrame": TypeReader(None, _describe, _bulk, _shape, "table"),
+    "HashTable": TypeReader(_lookup_table),
 }

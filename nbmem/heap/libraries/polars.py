@@ -10,8 +10,8 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
 
 from nbmem.heap.libraries.capsules import pointer_in
-from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import instance_dict
+from nbmem.heap.parts import Buffer, TypeReader
+from nbmem.heap.safe_inspect import instance_dict
 from nbmem.model.tally import RAM
 
 _Release = CFUNCTYPE(None, c_void_p)
@@ -22,7 +22,7 @@ class _Schema(ctypes.Structure):
     pass
 
 
-class _Array(ctypes.Structure):
+class _ArrowArray(ctypes.Structure):
     pass
 
 
@@ -40,10 +40,10 @@ _Schema._fields_ = [
     *((name, c_int64) for name in ("flags", "n_children")),
     *_common_fields(_Schema),
 ]
-_Array._fields_ = [
+_ArrowArray._fields_ = [
     *((name, c_int64) for name in ("length", "null_count", "offset", "n_buffers", "n_children")),
     ("buffers", POINTER(c_void_p)),
-    *_common_fields(_Array),
+    *_common_fields(_ArrowArray),
 ]
 
 # The bits that each row takes in an array's second buffer, by the start of the type's format.
@@ -62,7 +62,7 @@ def _column(series: Any) -> list[Buffer]:
         return []
     capsule = series.__arrow_c_stream__()
     address = pointer_in(capsule, b"arrow_array_stream")
-    stream, schema, chunk = _Stream.from_address(address), _Schema(), _Array()
+    stream, schema, chunk = _Stream.from_address(address), _Schema(), _ArrowArray()
     if stream.get_schema(address, byref(schema)):
         return []
     found: list[Buffer] = []
@@ -73,7 +73,7 @@ def _column(series: Any) -> list[Buffer]:
     return found
 
 
-def _buffers(schema: _Schema, array: _Array) -> Iterator[Buffer]:
+def _buffers(schema: _Schema, array: _ArrowArray) -> Iterator[Buffer]:
     form, rows = schema.format.decode(), array.offset + array.length
     bits = next((bits for bits, forms in _ROW_BITS.items() if form.startswith(forms)), 0)
     sizes = [rows // 8, rows * bits // 8]
@@ -117,8 +117,8 @@ def _bulk(value: object) -> int:
 
 
 READERS = {
-    "DataFrame": Reader(_frame, lambda frame: str(_shape(frame)), _bulk, _shape, "table"),
-    "Series": Reader(
+    "DataFrame": TypeReader(_frame, lambda frame: str(_shape(frame)), _bulk, _shape, "table"),
+    "Series": TypeReader(
         lambda series: _column(_native(series)),
         lambda series: f"({_native(series).len()},) {_native(series).dtype()}",
         _bulk,

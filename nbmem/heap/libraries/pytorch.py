@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import class_dict, class_name, instance_dict, is_a, mro
+from nbmem.heap.parts import Buffer, TypeReader
+from nbmem.heap.safe_inspect import class_dict, class_name, instance_dict, is_a, mro
 from nbmem.model.tally import RAM, Use
 
 T = TypeVar("T")
@@ -198,11 +198,11 @@ _safe = _without_overrides
 READERS = {
     **dict.fromkeys(
         ["TensorBase", "_TensorBase"],
-        Reader(_safe(_tensor), _safe(_describe_tensor), _safe(_bulk), _safe(_shape), "tensor"),
+        TypeReader(_safe(_tensor), _safe(_describe_tensor), _safe(_bulk), _safe(_shape), "tensor"),
     ),
-    "SavedTensor": Reader(_safe(_saved_tensor)),
-    "StorageBase": Reader(_storage),
-    "_FunctionBase": Reader(_safe(_graph_node), family="tensor", identity="wrapper"),
-    "Module": Reader(_safe(_module), _safe(_describe_module), family="model"),
-    "Optimizer": Reader(_safe(_optimizer), family="optimizer"),
+    "SavedTensor": TypeReader(_safe(_saved_tensor)),
+    "StorageBase": TypeReader(_storage),
+    "_FunctionBase": TypeReader(_safe(_graph_node), family="tensor", identity="wrapper"),
+    "Module": TypeReader(_safe(_module), _safe(_describe_module), family="model"),
+    "Optimizer": TypeReader(_safe(_optimizer), family="optimizer"),
 }

@@ -1,7 +1,7 @@
 """SciPy's sparse matrices, whose data the walk finds by itself, in NumPy arrays."""
 
-from nbmem.heap.parts import Reader
-from nbmem.heap.static import instance_dict
+from nbmem.heap.parts import TypeReader
+from nbmem.heap.safe_inspect import instance_dict
 
 
 def _shape(matrix: object) -> tuple[int, ...]:
@@ -13,4 +13,4 @@ def _describe(matrix: object) -> str:
     return f"{_shape(matrix)} {stored['dtype'] if 'dtype' in stored else stored['data'].dtype}"
 
 
-READERS = dict.fromkeys(["_spbase", "spmatrix"], Reader(None, _describe, None, _shape))
+READERS = dict.fromkeys(["_spbase", "spmatrix"], TypeReader(None, _describe, None, _shape))

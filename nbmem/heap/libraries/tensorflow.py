@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from nbmem.heap.libraries.capsules import pointer_in
-from nbmem.heap.parts import Buffer, Reader
-from nbmem.heap.static import instance_dict
+from nbmem.heap.parts import Buffer, TypeReader
+from nbmem.heap.safe_inspect import instance_dict
 from nbmem.model.tally import RAM
 
 
@@ -50,11 +50,11 @@ def _describe_variable(variable: object) -> str:
 
 
 READERS = {
-    "_EagerTensorBase": Reader(
+    "_EagerTensorBase": TypeReader(
         _tensor,
         lambda tensor: f"{tensor._shape_tuple()} {tensor.dtype.name}",
         _bulk,
         lambda tensor: tensor._shape_tuple(),
     ),
-    "BaseResourceVariable": Reader(_variable, _describe_variable),
+    "BaseResourceVariable": TypeReader(_variable, _describe_variable),
 }

@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from nbmem.kernel.faults import Boundary
+from nbmem.kernel.faults import FaultBoundary
 from nbmem.kernel.guard.allocator_hook import AllocatorHook, RefusedBlock
 from nbmem.kernel.guard.signals import Signals
 from nbmem.model.errors import BadInput
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
     from nbmem.kernel.guard.stopper import Stopper
     from nbmem.kernel.guard.tasks import CellTasks
+    from nbmem.kernel.measuring.meter import Span
     from nbmem.kernel.session import Session
-    from nbmem.kernel.tracking.meter import Span
     from nbmem.model.life import RunningCell
 
-_HEARING = Boundary("hearing the guard's alarm")
+_HEARING = FaultBoundary("hearing the guard's alarm")
 _SETTINGS = ("guard", "ram_limit")
 
 
@@ -184,7 +184,7 @@ class Guard:
     def _warn(self, alarm: Alarm) -> None:
         with _HEARING:
             from nbmem.diagnosis.guard import alarm_finding
-            from nbmem.kernel.interface import output
+            from nbmem.kernel import output
 
             self._session.publish("warning", alarm_finding(alarm))
             output.show_flags(self._session, [alarm_finding(alarm)], buttons=False)

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from nbmem.diagnosis.guard import stop_message
-from nbmem.kernel.faults import Boundary
+from nbmem.kernel.faults import FaultBoundary
 from nbmem.kernel.guard import safe_points
 from nbmem.kernel.guard.errors import GuardInterrupt, GuardMemoryError
 from nbmem.kernel.guard.tripwire import Tripwire
@@ -22,7 +22,7 @@ from nbmem.watchdog import protocol
 if TYPE_CHECKING:
     from nbmem.kernel.guard.tasks import CellTasks
 
-_STOPPING = Boundary("stopping a cell")
+_STOPPING = FaultBoundary("stopping a cell")
 # A retry drops its data in its `except` block, or at the top of its loop.
 _LINES_TO_GIVE_BACK = 8
 

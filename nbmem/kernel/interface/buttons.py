@@ -11,7 +11,7 @@ from IPython.display import display
 
 import nbmem
 from nbmem import options, render
-from nbmem.kernel.faults import Boundary
+from nbmem.kernel.faults import FaultBoundary
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.render.blocks import Card, Prose
@@ -75,7 +75,7 @@ def _button(session: Session, action: str, result: Any) -> Any:
 
 
 def _free(names: list[str], figures: bool, result: Any) -> None:
-    with Boundary("freeing memory"):
+    with FaultBoundary("freeing memory"):
         try:
             result.value = render.to_html(nbmem.free(*names, figures=figures))
         except BadInput as error:

@@ -4,8 +4,7 @@ import argparse
 
 import nbmem
 from nbmem import options
-from nbmem.kernel import extension
-from nbmem.kernel.interface import output
+from nbmem.kernel import extension, output
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 
@@ -54,7 +53,7 @@ def _perform(session: Session, args: argparse.Namespace, body: str | None) -> ob
             dashboard.show(session)
             return None
         case "report":
-            from nbmem.kernel import reporting
+            from nbmem.kernel.interface import reporting
 
             return f"Wrote `{reporting.write(session, args.file)}`."
         case "guard":

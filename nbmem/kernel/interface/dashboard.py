@@ -9,8 +9,8 @@ import ipywidgets
 from nbmem import render
 from nbmem.journal.latest import latest_status
 from nbmem.kernel import actions, front_end
-from nbmem.kernel.faults import Boundary
-from nbmem.kernel.holding import holders
+from nbmem.kernel.faults import FaultBoundary
+from nbmem.kernel.holders import listing
 from nbmem.kernel.interface import buttons
 from nbmem.kernel.session import Session
 from nbmem.model.holders import Holder, as_label
@@ -20,7 +20,7 @@ from nbmem.render.blocks import Card, Prose
 _LIVE_SECONDS = 0.5
 _MAX_HOLDERS = 6
 
-_REFRESHING = Boundary("refreshing the dashboard")
+_REFRESHING = FaultBoundary("refreshing the dashboard")
 
 _shown: "Dashboard | None" = None
 
@@ -91,7 +91,7 @@ class Dashboard:
     def _refresh(self, with_holders: bool) -> None:
         session = self._session
         if with_holders:
-            largest = [h for h in holders.top(session)[:_MAX_HOLDERS] if glance.is_weighty(h)]
+            largest = [h for h in listing.top(session)[:_MAX_HOLDERS] if glance.is_weighty(h)]
             self._holders.value = render.to_html(glance.holders_card(largest))
             self._picker.offer(largest)
         self._cells.value = render.to_html(glance.cells_card(list(session.history)))
@@ -101,7 +101,7 @@ class Dashboard:
         answer = self._picker.answer if name else self._outcome
 
         def perform() -> None:
-            with Boundary("acting on a click"):
+            with FaultBoundary("acting on a click"):
                 card = None if action == "top" else actions.perform(self._session, action, name)
                 self._refresh(with_holders=action != "why")
                 answer.value = render.to_html(card) if card else ""

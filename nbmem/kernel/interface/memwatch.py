@@ -16,13 +16,12 @@ from typing import Any
 
 from nbmem import options
 from nbmem.frameworks.pytorch_history import AllocatorHistory
-from nbmem.kernel import extension
-from nbmem.kernel.faults import Boundary
-from nbmem.kernel.interface import output
+from nbmem.kernel import extension, output
+from nbmem.kernel.faults import FaultBoundary
+from nbmem.kernel.hooks.import_watch import ImportWatch
 from nbmem.kernel.lines.recording import LineRecording
 from nbmem.kernel.session import Session
-from nbmem.kernel.tracking.imports import ImportWatch
-from nbmem.kernel.tracking.watch import Watch
+from nbmem.kernel.watch import Watch
 from nbmem.model.cells import CellRecord
 from nbmem.model.errors import BadInput
 from nbmem.model.findings import Finding
@@ -54,19 +53,19 @@ class Memwatch:
         if self._args.lines or self._args.snapshot:
             self._start_history()
         if self._args.lines:
-            with Boundary("following lines"):
+            with FaultBoundary("following lines"):
                 self._lines = LineRecording(session, source, filename)
                 self._running.callback(self._lines.stop)
                 self._lines.start()
 
     def stop(self) -> None:
         """May be called more than once."""
-        with Boundary("following lines"):
+        with FaultBoundary("following lines"):
             self._running.close()
 
     def report(self, record: CellRecord, flags: Sequence[Finding]) -> CellRecord:
         notes = []
-        with Boundary("reading the figures for lines or a snapshot"):
+        with FaultBoundary("reading the figures for lines or a snapshot"):
             try:
                 if self._lines:
                     record = self._lines.add_to(record, self._history)
@@ -82,7 +81,7 @@ class Memwatch:
 
     def _start_history(self) -> None:
         def start() -> None:
-            with Boundary("starting PyTorch's allocator history"):
+            with FaultBoundary("starting PyTorch's allocator history"):
                 self._history.start()
 
         start()
@@ -139,7 +138,7 @@ def watch_statement(
             result = eval(value, shell.user_global_ns, local_names)
             return None if _ends_in_semicolon(source) else result
     finally:
-        with Boundary("showing a result"):
+        with FaultBoundary("showing a result"):
             memwatch.report(watch.record, ())
 
 

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from nbmem import frameworks
-from nbmem.kernel.tracking.meter import Meter
+from nbmem.kernel.measuring.meter import SpanMeter
 from nbmem.model.gpus import PoolReading
 from nbmem.model.sizes import MIB
 from nbmem.system.process import HAS_PROC
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
 
 class Gauge:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: SpanMeter) -> None:
         self.has_gpu = False
         self.counts_allocations = True
         """Whether every framework in use tells `gpu_ever`."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from nbmem.kernel.lines.ledger import Chain, Line
+from nbmem.kernel.lines.line_ledger import Chain, Line
 
 _CONTINUED_ESCAPE = re.compile(r"\s*([^#=]*=\s*)?[%!].*\\$")
 

@@ -15,7 +15,7 @@ from nbmem.kernel import faults
 from nbmem.kernel.lines import monitoring
 from nbmem.kernel.lines.events import Source
 from nbmem.kernel.lines.gauge import Gauge
-from nbmem.kernel.lines.ledger import Chain, Ledger, Line, is_hot
+from nbmem.kernel.lines.line_ledger import Chain, Line, LineLedger, is_hot
 from nbmem.kernel.lines.listings import Excerpt, Listings, is_statement
 from nbmem.kernel.lines.ticker import Ticker
 from nbmem.kernel.lines.tracing import Tracing
@@ -38,7 +38,7 @@ class Profiler:
         self._source: Source = (monitoring.Monitoring if monitoring.IS_AVAILABLE else Tracing)(self)
         self._ticker = Ticker(self._on_tick)
         self._idle_since = time.perf_counter()
-        self._ledger = Ledger(gauge.read(self._idle_since))
+        self._ledger = LineLedger(gauge.read(self._idle_since))
         self._credit = _MAX_CREDIT
         self._is_busy = self._is_napping = self._has_napped = self._is_in_loop = False
         self._hot_streak = self._plain_streak = 0

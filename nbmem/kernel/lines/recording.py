@@ -11,7 +11,7 @@ from typing import Any
 
 from nbmem.frameworks.pytorch_history import AllocatorHistory
 from nbmem.kernel.lines.gauge import Gauge
-from nbmem.kernel.lines.ledger import Line
+from nbmem.kernel.lines.line_ledger import Line
 from nbmem.kernel.lines.listings import Listing, Listings
 from nbmem.kernel.lines.profiler import Profiler
 from nbmem.kernel.session import Session

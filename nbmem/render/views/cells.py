@@ -9,10 +9,10 @@ from nbmem.render.blocks import (
     Block,
     Card,
     Chart,
-    Column,
+    ChartColumn,
     Columns,
     Heading,
-    Meter,
+    MeterCell,
     Prose,
     Table,
     TableCell,
@@ -96,9 +96,9 @@ def history(records: Sequence[CellRecord], max_rows: int = _MAX_ROWS) -> Card:
 def cell_charts(records: Sequence[CellRecord]) -> list[Columns]:
     """What was in use after each of the latest cells, and its peak: RAM, then GPUs if used."""
     recent = records[-_MAX_COLUMNS:]
-    ram = [Column(label(r), r.ram.after, ram_peak(r), bool(r.findings)) for r in recent]
+    ram = [ChartColumn(label(r), r.ram.after, ram_peak(r), bool(r.findings)) for r in recent]
     gpu = [
-        Column(label(r), sum(g.after or 0 for g in r.gpus), gpu_peak(r), bool(r.findings))
+        ChartColumn(label(r), sum(g.after or 0 for g in r.gpus), gpu_peak(r), bool(r.findings))
         for r in recent
     ]
     charts = [Columns("RAM after each cell, and its peak", ram)]
@@ -144,7 +144,7 @@ def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> list[Table
         label(record),
         Verbatim(record.headline, 34),
         format_seconds(record.seconds),
-        Meter(format_change(ram.growth), ram.growth / largest),
+        MeterCell(format_change(ram.growth), ram.growth / largest),
         "≥ " * (not ram.peak_exact) + format_size(ram.peak),
         format_size(record.tree_peak) if ram_peak(record) > ram.peak + 10 * MIB else "",
     ]

@@ -5,7 +5,17 @@ from nbmem.model.findings import Slice
 from nbmem.model.machine import Probe
 from nbmem.model.readings import LIMIT_NAMES
 from nbmem.model.sizes import format_size
-from nbmem.render.blocks import Bar, Block, Card, Heading, Meter, Prose, Table, TableCell, Verbatim
+from nbmem.render.blocks import (
+    Bar,
+    Block,
+    Card,
+    Heading,
+    MeterCell,
+    Prose,
+    Table,
+    TableCell,
+    Verbatim,
+)
 from nbmem.render.views.findings import finding_blocks, worst_severity
 from nbmem.render.views.readings import gpu_block
 
@@ -48,7 +58,7 @@ def _ram(checkup: Checkup) -> list[Block]:
         [
             Verbatim(p.name),
             str(p.pid),
-            Meter(format_size(p.anonymous), (p.anonymous or 0) / largest, "others"),
+            MeterCell(format_size(p.anonymous), (p.anonymous or 0) / largest, "others"),
         ]
         for p in checkup.processes
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nbmem.model.findings import Role
 from nbmem.model.holders import Holder, Holders, as_label
 from nbmem.model.sizes import MIB, format_size
-from nbmem.render.blocks import Bar, Block, Card, Heading, Meter, Prose, Table, TableCell
+from nbmem.render.blocks import Bar, Block, Card, Heading, MeterCell, Prose, Table, TableCell
 
 _ROWS = 15
 _LONGEST_NAME = 60
@@ -52,7 +52,7 @@ def holder_table(holders: Sequence[Holder]) -> Table:
         if size < MIB <= holder.ram + holder.gpu + holder.shared + holder.not_resident:
             return ""
         role: Role = "own" if holder.kind == "variable" else "hidden"
-        return Meter(_size(holder, size), size / largest, role) if size else ""
+        return MeterCell(_size(holder, size), size / largest, role) if size else ""
 
     rows: list[list[TableCell]] = [
         [

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from nbmem.model.cells import CellRecord, LineUse
 from nbmem.model.findings import Role
 from nbmem.model.sizes import MIB, format_change
-from nbmem.render.blocks import Block, Heading, Meter, Prose, Table, TableCell, Verbatim
+from nbmem.render.blocks import Block, Heading, MeterCell, Prose, Table, TableCell, Verbatim
 
 _MAX_ROWS = 60
 _SOURCE_WIDTH = 60
@@ -63,7 +63,9 @@ def _figures(use: LineUse, scale: int) -> list[TableCell]:
     def figure(size: int | None, mark: str, role: Role) -> TableCell:
         if size is None or abs(size) < MIB:
             return ""
-        return Meter(mark + format_change(size), abs(size) / scale, role if size > 0 else "others")
+        return MeterCell(
+            mark + format_change(size), abs(size) / scale, role if size > 0 else "others"
+        )
 
     return [
         figure(use.growth, about, "own"),

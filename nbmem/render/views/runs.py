@@ -1,8 +1,18 @@
 """The end of `nbmem run`: the cells by peak, then the verdict."""
 
-from nbmem.model.runs import Budget, Failure, Need, Run
+from nbmem.model.runs import Budget, Need, Run, RunFailure
 from nbmem.model.sizes import format_seconds, format_size
-from nbmem.render.blocks import Block, Card, Code, Heading, Meter, Prose, Table, TableCell, Verbatim
+from nbmem.render.blocks import (
+    Block,
+    Card,
+    Code,
+    Heading,
+    MeterCell,
+    Prose,
+    Table,
+    TableCell,
+    Verbatim,
+)
 from nbmem.render.views import postmortem
 from nbmem.render.views.findings import finding_blocks
 
@@ -27,8 +37,8 @@ def by_peak(run: Run) -> Card:
     def row(need: Need) -> list[TableCell]:
         return [
             str(need.execution_count),
-            Meter(format_size(need.ram), (need.ram or 0) / top_ram),
-            Meter(format_size(need.gpu), need.gpu / top_gpu, "overhead") if need.gpu else "",
+            MeterCell(format_size(need.ram), (need.ram or 0) / top_ram),
+            MeterCell(format_size(need.gpu), need.gpu / top_gpu, "overhead") if need.gpu else "",
             format_seconds(need.seconds),
             Verbatim(need.headline),
         ]
@@ -57,7 +67,7 @@ def verdict(run: Run) -> Card:
     return Card(blocks, "error" if not run.has_passed else "info" if is_checked else "warning")
 
 
-def _failure_blocks(failure: Failure) -> list[Block]:
+def _failure_blocks(failure: RunFailure) -> list[Block]:
     if failure.postmortem:
         return list(postmortem.view(failure.postmortem).blocks)
     blocks: list[Block] = []

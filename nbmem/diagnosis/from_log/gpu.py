@@ -1,0 +1,175 @@
+"""Findings for GPU failures that are known only from their message."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from nbmem.diagnosis.gpu_causes.findings import cause_findings
+from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, can_never_fit
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.message import Message, Topic
+from nbmem.model.sizes import format_size
+
+_RUN_LIVE = Remedy(
+    "Run the failing code with nbmem loaded: it then names the variables and processes that hold "
+    "the card.",
+    "%load_ext nbmem",
+)
+_WHO_HOLDS = Remedy("While the program runs, see whether it has the card to itself.", "!nvidia-smi")
+
+# How each library takes memory, which decides what its failure means.
+_HABITS = {
+    "tensorflow": "TensorFlow reserves nearly all free memory when it starts, so nvidia-smi shows "
+    "a full card in any case. What was held by others at that moment is lost to it.",
+    "jax": "JAX reserves 75% of the card when it starts and allocates only within that.",
+    "xgboost": "XGBoost cannot use what another library's pool in the same process has reserved.",
+    "cupy": "CuPy has already emptied its own pool and tried again.",
+    "numba": "Numba frees device arrays late, in batches.",
+    "kaldi": "Each Kaldi job takes half of the free memory, so jobs that share a card starve.",
+    "onnxruntime": "ONNX Runtime uses these words for RAM too, if it ran on the CPU.",
+}
+_OWN_REMEDIES = {
+    "jax": Remedy(
+        "If the card is yours alone, let JAX have more of it: restart, and run this first.",
+        'import os\nos.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"',
+    ),
+    "xgboost": Remedy(
+        "`QuantileDMatrix` keeps a compressed copy of the data instead of a full one."
+    ),
+    "kaldi": Remedy(
+        "Give each job a card: `nvidia-smi -c 3`, and `--use-gpu=wait`.", cost="needs root"
+    ),
+}
+_POOL_SETTINGS = {
+    "cupy": "`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit`",
+    "rmm": "`maximum_pool_size`; without one, the pool stops at the card's size",
+    "onnxruntime": "the provider's `gpu_mem_limit`",
+    "pytorch": "`per_process_memory_fraction`",
+}
+
+
+def with_next_steps(finding: Finding) -> Finding:
+    """A message tells that tensors fill the card, but not which ones."""
+    if finding.code != "live-tensors":
+        return finding
+    unknown = "The message does not say which: weights, activations, or results that were kept."
+    steps = (
+        Remedy(
+            "If it fails at the first step, the work is too large: use a smaller batch or half "
+            "precision, and `torch.no_grad()` for inference."
+        ),
+        Remedy(
+            "If it fails later, or only on a rerun, something is kept: a loss stored without "
+            "`.item()`, an earlier model, or an earlier error."
+        ),
+    )
+    return replace(finding, evidence=(*finding.evidence, unknown), remedies=(_RUN_LIVE, *steps))
+
+
+def gpu_finding(message: Message, failure: GpuFailure) -> Finding:
+    """For a failure whose figures are too few for the six causes."""
+    if message.topic == "allocation" and can_never_fit(failure):
+        return cause_findings(failure, ["request_too_large"])[0]
+    return _BY_TOPIC.get(message.topic, _undecided)(message, failure)
+
+
+def _undecided(message: Message, failure: GpuFailure) -> Finding:
+    evidence = []
+    if in_use := failure.allocated or message.extras.get("in_use"):
+        pool = f" of {format_size(message.extras['pool'])}" if "pool" in message.extras else ""
+        evidence.append(f"The library's own arrays already held {format_size(in_use)}{pool}.")
+    if "program" in message.extras:
+        evidence.append(f"The compiled function needs {format_size(message.extras['program'])}.")
+    if failure.shortfall:
+        evidence.append(f"The request is {format_size(failure.shortfall)} short.")
+    evidence.append("It leaves open whether this program or another holds the memory.")
+    origin = "" if message.backend == "tpu" else message.origin or ""
+    if origin in _HABITS:
+        evidence.append(_HABITS[origin])
+    remedies = [_OWN_REMEDIES[origin]] if origin in _OWN_REMEDIES else []
+    if message.array and len(message.array.shape) > 1 and message.array.shape[0] > 1:
+        batch = f"If {message.array.shape[0]:,} is the batch size, this tensor shrinks with it."
+        remedies.insert(0, Remedy(batch + " If it is a layer's width, the model must shrink."))
+    if message.backend not in ("tpu", "mps", "xpu"):
+        remedies.insert(0, _WHO_HOLDS)
+    title = "The text does not say what holds the memory"
+    return Finding("cause-not-in-text", title, tuple(evidence), (*remedies, _RUN_LIVE))
+
+
+def _outside_allocator(message: Message, failure: GpuFailure) -> Finding:
+    evidence = (
+        "A context, a library's handle or a communication buffer failed, not a tensor. These are "
+        "small, so the card was all but full.",
+        "The text leaves open whether another process or this one's own pool had filled it.",
+    )
+    remedies = (
+        _WHO_HOLDS,
+        Remedy("If only GPU 0 is full, choose the card with `CUDA_VISIBLE_DEVICES`."),
+        _RUN_LIVE,
+    )
+    return Finding("no-room-for-library", "CUDA itself found no room", evidence, remedies, "error")
+
+
+def _pool_limit(message: Message, failure: GpuFailure) -> Finding:
+    limit = f" of {format_size(failure.allowed)}" if failure.allowed else ""
+    setting = _POOL_SETTINGS.get(message.origin or "", "its settings")
+    return Finding(
+        "pool-limit",
+        f"The library's pool reached its limit{limit}",
+        (f"The card may still have room. The limit comes from {setting}.",),
+        (_WHO_HOLDS, Remedy("If the card has room, raise the limit; if not, work in chunks.")),
+        "error",
+    )
+
+
+def _compiled_program(message: Message, failure: GpuFailure) -> Finding:
+    evidence = ["This is known at compile time, so freeing other arrays changes nothing."]
+    if failure.requested and failure.capacity:
+        share = failure.capacity / failure.requested
+        evidence.insert(
+            0, f"It must shrink to {share:.0%} of the {format_size(failure.requested)}."
+        )
+    remedies = (
+        Remedy("Lower the batch for each device, or shard over more devices."),
+        Remedy("Recompute activations, with `jax.checkpoint` or the like.", cost="slower steps"),
+    )
+    title = "The compiled program is larger than the device"
+    return Finding("program-too-large", title, tuple(evidence), remedies, "error")
+
+
+def _startup_share(message: Message, failure: GpuFailure) -> Finding:
+    evidence = ["`gpu_memory_utilization` is a share of the whole card, not of what is free."]
+    remedies = [Remedy("Find what holds the card; often it is an earlier engine.", "!nvidia-smi")]
+    if failure.free is not None and failure.capacity:
+        evidence.append(f"{format_size(failure.capacity - failure.free)} was taken beforehand.")
+        if (percent := failure.free * 100 // failure.capacity - 1) > 0:
+            share = f"gpu_memory_utilization={percent / 100}"
+            remedies.append(Remedy("Or ask for what is free.", share, cost="the weights must fit"))
+    title = "The card was already in use when vLLM started"
+    return Finding("startup-share", title, tuple(evidence), tuple(remedies), "error")
+
+
+def _kv_cache(message: Message, failure: GpuFailure) -> Finding:
+    more = Remedy("If the card is yours alone, raise `gpu_memory_utilization` to 0.95.")
+    if fits := message.extras.get("fits"):
+        evidence = (
+            f"After the weights, the cache holds {fits:,} tokens; one request may have "
+            f"{message.extras.get('length', fits):,}."
+        )
+        first = Remedy("Limit the length to what fits.", f"max_model_len={fits}")
+    elif "length" in message.extras:
+        evidence = f"After the weights, the cache cannot hold {message.extras['length']:,} tokens."
+        first = Remedy("Lower `max_model_len`.")
+    else:
+        evidence = "The weights and one forward pass use all of vLLM's share of the card."
+        first = Remedy("Use quantised weights, or more cards with `tensor_parallel_size`.")
+    title = "Too little is left for the KV cache"
+    return Finding("kv-cache-too-small", title, (evidence,), (first, more), "error")
+
+
+_BY_TOPIC: dict[Topic, Callable[[Message, GpuFailure], Finding]] = {
+    "outside-allocator": _outside_allocator,
+    "pool-limit": _pool_limit,
+    "compiled-program": _compiled_program,
+    "startup-share": _startup_share,
+    "kv-cache": _kv_cache,
+}

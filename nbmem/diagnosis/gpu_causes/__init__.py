@@ -1,0 +1,1 @@
+"""Why a GPU allocation failed: ranking the six causes, and wording them."""

@@ -1,0 +1,161 @@
+"""The findings under a RAM error, and under a worker's death."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nbmem.diagnosis.doctor.ram_rules import shm_remedies
+from nbmem.diagnosis.from_log.host import host_finding
+from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
+from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.holders import Holder, in_words
+from nbmem.model.machine import SharedMemory
+from nbmem.model.message import Message
+from nbmem.model.oom import Idle, Merge, Statement
+from nbmem.model.readings import LIMIT_NAMES, Ram
+from nbmem.model.sizes import GIB, MIB, format_size
+
+_NOTABLE = 64 * MIB
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    message: Message
+    ram: Ram
+    address_room: int | None
+    """What `ulimit -v` leaves, where it is set."""
+    statement: Statement
+    merge: Merge | None
+    idle: Sequence[Idle]
+    largest: Sequence[Holder]
+    held_by_error: int
+    is_guards: bool
+
+    @property
+    def requested(self) -> int | None:
+        return self.message.facts.get("requested")
+
+    @property
+    def is_address_bound(self) -> bool:
+        return self.address_room is not None and self.address_room < self.ram.available
+
+    @property
+    def shortfall(self) -> int | None:
+        room = self.address_room if self.is_address_bound else self.ram.available
+        return max(0, self.requested - (room or 0)) if self.requested else None
+
+
+def host_figures(facts: HostFacts) -> tuple[str, ...]:
+    ram = facts.ram
+    room = f"{format_size(ram.available)} of {format_size(ram.limit)} is available"
+    asked = f"Asked for {format_size(facts.requested)}" if facts.requested else ""
+    if asked and (array := facts.message.array):
+        asked += f", for shape `{array.shape}` of `{array.dtype}`"
+    return (f"{asked}{'; ' if asked else ''}{room} ({LIMIT_NAMES[ram.limit_source]}).",)
+
+
+def host_findings(facts: HostFacts) -> tuple[Finding, ...]:
+    statement, requested = facts.statement, facts.requested
+    mistake = (
+        (facts.merge and exploding_merge(facts.merge, statement, requested))
+        or accidental_broadcast(statement, requested)
+        or dense_one_hot(statement, facts.message.array, requested)
+    )
+    if mistake:
+        return (mistake,)
+    if requested and requested > facts.ram.limit:
+        return (_larger_than_ram(facts),)
+    least = max(_NOTABLE, facts.ram.used // 10)
+    idle = sorted(facts.idle, key=lambda part: part.size, reverse=True)
+    findings = [idle_finding(part, facts.shortfall) for part in idle if part.size >= least]
+    # The guard says for itself what grew.
+    return tuple(findings if facts.is_guards and not requested else [*findings, _no_room(facts)])
+
+
+def _array_remedies(facts: HostFacts) -> tuple[Remedy, ...]:
+    """Those that the message alone suggests, without the ones for finding out more."""
+    reported = host_finding(facts.message)
+    return tuple(remedy for remedy in reported.remedies if not remedy.code) if reported else ()
+
+
+def _larger_than_ram(facts: HostFacts) -> Finding:
+    times = (facts.requested or 0) / facts.ram.limit
+    evidence = [
+        f"It is {times:,.1f} times {LIMIT_NAMES[facts.ram.limit_source]}, so freeing cannot help."
+    ]
+    if shapes := in_words(f"`{item.name}` `{item.shape}`" for item in facts.statement.operands):
+        evidence.append(f"The failing statement has {shapes}.")
+    remedies = _array_remedies(facts) or (
+        Remedy("Check the sizes on that line, or work in chunks."),
+    )
+    if times > 2:
+        remedies = tuple(remedy for remedy in remedies if not remedy.returns)
+    title = "One request is larger than all the RAM"
+    return Finding("larger-than-ram", title, tuple(evidence), remedies, "error")
+
+
+def _no_room(facts: HostFacts) -> Finding:
+    evidence = [f"This kernel has {format_size(facts.ram.tree)}."]
+    if large := [holder for holder in facts.largest if holder.ram >= _NOTABLE]:
+        evidence[0] += f" Largest: {in_words(f'{h.label} ({format_size(h.ram)})' for h in large)}."
+    evidence += freeing_verdict(facts.idle, facts.shortfall)
+    remedies = list(_array_remedies(facts))
+    if facts.held_by_error >= _NOTABLE and not facts.is_guards:
+        remedies.insert(0, release_this_error(facts.held_by_error))
+    if facts.is_address_bound:
+        title = "`ulimit -v` refused it, though RAM is free"
+        evidence.insert(0, f"That limit on address space leaves {format_size(facts.address_room)}.")
+        remedies.append(Remedy("Start Jupyter with `ulimit -v unlimited`."))
+    elif facts.shortfall or facts.is_guards or facts.ram.available < facts.ram.limit // 10:
+        title = "Too little RAM is left"
+    else:
+        title = "RAM is available now"
+        evidence.insert(
+            0, "So one request was huge, or the work it interrupted has since been freed."
+        )
+        remedies.append(
+            Remedy("Find the line that peaks: start the cell with `%%memwatch --lines`.")
+        )
+    return Finding("no-room-in-ram", title, tuple(evidence), tuple(remedies), "error")
+
+
+def full_shared_memory(message: Message, shm: SharedMemory | None) -> Finding | None:
+    finding = host_finding(message)
+    if finding is None or shm is None:
+        return finding
+    evidence = [
+        f"It has {format_size(shm.size)}, of which {format_size(shm.used)} is in use now. Workers "
+        "pass every batch through it, two each at a time; it is neither the disk nor the GPU."
+    ]
+    title = f"`/dev/shm` ran out of its {format_size(shm.size)}"
+    if shm.size - shm.used > 2 * GIB:
+        title = f"`/dev/shm` is the usual cause, though it has {format_size(shm.size)}"
+        evidence.append("Unless batches are huge, suspect a mapped file that shrank instead.")
+    remedies = shm_remedies(shm.size) if message.origin == "pytorch" else finding.remedies[1:]
+    return replace(finding, title=title, evidence=tuple(evidence), remedies=remedies)
+
+
+def killed_worker(message: Message, ram: Ram, peak: int | None, kills: bool | None) -> Finding:
+    """`kills` is whether the OS counted an OOM kill during the cell, where it keeps a count."""
+    who = f"Worker {message.facts['pid']}" if "pid" in message.facts else "A worker"
+    if kills:
+        title, verdict = f"{who} was ended by the OOM killer", "The OS counted an OOM kill."
+    elif kills is None:
+        title, verdict = (
+            f"{who} was killed, most likely for RAM",
+            "The OS does not say who killed it.",
+        )
+    else:
+        title = f"{who} was killed, but not by Linux's OOM killer"
+        verdict = (
+            "The OS counted no OOM kill. A supervisor such as earlyoom, or `kill -9`, sent it."
+        )
+    evidence = [verdict]
+    if peak:
+        limit = f"{format_size(ram.limit)} ({LIMIT_NAMES[ram.limit_source]})"
+        evidence.append(f"The kernel and its workers peaked at {format_size(peak)} of {limit}.")
+    setting = {"pytorch": "`num_workers`", "joblib": "`n_jobs`"}.get(
+        message.origin or "", "their number"
+    )
+    remedy = Remedy(f"Each worker holds its own data: lower {setting}.", cost="slower")
+    return Finding("worker-killed", title, tuple(evidence), (remedy,), "error")

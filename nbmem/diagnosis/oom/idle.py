@@ -1,0 +1,80 @@
+"""Memory that the failing cell has no use for, on a GPU or in RAM."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nbmem.model.explanation import Explanation
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.holders import as_label, in_words
+from nbmem.model.oom import Idle
+from nbmem.model.sizes import format_size
+
+_NAMED = 5
+
+
+def idle_finding(idle: Idle, shortfall: int | None) -> Finding:
+    size, fit = format_size(idle.size), _verdict(idle.size, shortfall)
+    names = in_words(map(as_label, idle.names), _NAMED)
+    is_one = len(idle.names) == 1
+    if idle.sort == "error":
+        evidence = (
+            "IPython keeps the last error's local variables until the next error, so each retry "
+            "starts with less room than the try before."
+        )
+        remedy = Remedy("Release them, then run the cell again.", None, idle.size, None, "free")
+        title = f"{idle.names[0].capitalize()} still held {size}"
+        return Finding("earlier-error", title, (evidence, *fit), (remedy,), "error")
+    if idle.sort == "outputs":
+        evidence = f"IPython keeps every displayed result: here {names}."
+        cost = f"{names} {'is' if is_one else 'are'} gone"
+        remedy = Remedy("Drop them, then run the cell again.", None, idle.size, cost, "free")
+        return Finding(
+            "cached-outputs", f"Cached outputs hold {size}", (evidence, *fit), (remedy,), "error"
+        )
+    text = f"If you are done with {'it' if is_one else 'them'}, delete and run the cell again."
+    remedy = Remedy(
+        text, None, idle.size, "what is not saved is lost", f"free {' '.join(idle.names)}"
+    )
+    evidence = f"This cell does not read {names}."
+    if idle.sort == "variables":
+        title = f"{names} {'holds' if is_one else 'hold'} {size} that this cell does not use"
+        return Finding("unused-variables", title, fit, (remedy,), "error")
+    if not is_one:
+        evidence += " They must go together: an optimizer or a loss keeps its model's weights."
+    title = f"Earlier models still hold {size}"
+    return Finding("earlier-models", title, (evidence, *fit), (remedy,), "error")
+
+
+def freeing_verdict(idle: Sequence[Idle], shortfall: int | None) -> tuple[str, ...]:
+    """For all of it together, where no single part has settled the matter."""
+    total = sum(part.size for part in idle)
+    if not shortfall or any(part.size >= shortfall for part in idle):
+        return ()
+    if total >= shortfall:
+        return (f"Freeing all {format_size(total)} that is idle would make the request fit.",)
+    return ("Freeing alone will not make it fit: the cell's own work needs the memory.",)
+
+
+def release_this_error(size: int) -> Remedy:
+    text = "Before any retry, release this error's local variables, which IPython keeps."
+    return Remedy(text, None, size, "`%debug` loses its locals", "free")
+
+
+def as_repeat(new: Explanation, last: Explanation) -> Explanation:
+    """A rerun's is brief, unless it has more news than the last error being in the way."""
+    codes = {finding.code for finding in new.findings}
+    news = codes - {finding.code for finding in last.findings}
+    if news - {"earlier-error"} or (new.kind, new.causes[:1]) != (last.kind, last.causes[:1]):
+        return new
+    # Such a rerun fails sooner, before what caused the first error shows.
+    hidden = [f for f in last.findings if f.code not in codes] if "earlier-error" in codes else []
+    findings = (*new.findings[:-1], *hidden, *new.findings[-1:])
+    return replace(new, findings=findings, repeats=last.repeats + 1)
+
+
+def _verdict(size: int, shortfall: int | None) -> tuple[str, ...]:
+    if not shortfall:
+        return ()
+    if size >= shortfall:
+        return ("With that back, this request would fit.",)
+    return (f"That alone is not enough: the request is {format_size(shortfall)} short.",)

@@ -1,0 +1,94 @@
+"""Requests that are huge by mistake: a broadcast, a merge, a dense one-hot array."""
+
+import re
+
+from nbmem.diagnosis.oom import rewrites
+from nbmem.model.findings import Finding, Remedy
+from nbmem.model.holders import as_label
+from nbmem.model.message import Array
+from nbmem.model.oom import Merge, Statement
+
+_LONG = 1000
+_ONE_HOT = re.compile(r"get_dummies|one_?hot|to_categorical|label_binarize", re.I)
+_ROWS_OF_IDENTITY = re.compile(r"\b(eye|identity)\(.*\)\[")
+
+
+def accidental_broadcast(statement: Statement, requested: int | None) -> Finding | None:
+    shapes = {operand.shape: operand.name for operand in statement.operands}
+    for shape, column in shapes.items():
+        rows = shape[0] if len(shape) == 2 and shape[1] == 1 else 0
+        is_square = requested is None or 0.99 <= requested / max(1, rows) ** 2 <= 16.1
+        if rows >= _LONG and is_square and (flat := shapes.get((rows,))):
+            code = rewrites.with_suffix(statement.text, column, ".reshape(-1)")
+            evidence = (
+                f"`{column}` has shape `{shape}` and `{flat}` has `({rows},)`, so every row of one "
+                "meets every row of the other."
+            )
+            remedy = Remedy("Unless you want every pair, flatten the column.", code, requested)
+            title = f"Broadcasting makes a {rows:,} × {rows:,} result"
+            return Finding("accidental-broadcast", title, (evidence,), (remedy,), "error")
+    return None
+
+
+def dense_one_hot(
+    statement: Statement, array: Array | None, requested: int | None
+) -> Finding | None:
+    callees = " ".join(statement.callees)
+    size = ""
+    if array and len(array.shape) == 2:
+        size = f" It has {array.shape[0]:,} × {array.shape[1]:,} cells."
+    if "toarray" in callees or "todense" in callees:
+        code = re.sub(r"\.to(array|dense)\(\)", "", statement.text)
+        is_changed = code != statement.text
+        text = "Keep it sparse; scikit-learn and XGBoost accept that."
+        remedy = Remedy(text, code if is_changed else None, requested)
+        title, evidence = "A sparse matrix is being made dense", f"Every zero takes room too.{size}"
+    elif _is_one_hot(statement):
+        sparse = rewrites.with_keyword(statement.text, "get_dummies", "sparse=True")
+        text = "Keep it sparse." if sparse else "Keep the integer codes, or use a sparse matrix."
+        remedy = Remedy(text, sparse, requested)
+        title = "A dense one-hot array is nearly all zeros"
+        evidence = (
+            f"Each distinct value gets a column; one with IDs or free text has thousands.{size}"
+        )
+    else:
+        return None
+    return Finding("dense-one-hot", title, (evidence,), (remedy,), "error")
+
+
+def _is_one_hot(statement: Statement) -> bool:
+    """A function written in C leaves no frame, so then only the statement's own calls tell."""
+    if any(map(_ONE_HOT.search, statement.callees)) or _ROWS_OF_IDENTITY.search(statement.text):
+        return True
+    return not statement.callees and "one_hot" in statement.calls
+
+
+def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -> Finding | None:
+    left, right = merge.left, merge.right
+    if merge.rows is None or merge.rows <= 2 * (left.shape[0] + right.shape[0]):
+        return None
+    tables = f"{left.name} has {left.shape[0]:,} rows and {right.name} has {right.shape[0]:,}"
+    about = "about " * merge.is_estimate
+    rows = int(float(f"{merge.rows:.2g}")) if merge.is_estimate else merge.rows
+    title = f"The merge would have {about}{rows:,} rows"
+    if merge.is_cross:
+        evidence = f"A cross join pairs every row with every row: {tables}."
+        remedy = Remedy("Filter both tables first, or join one slice at a time.")
+        return Finding("exploding-merge", title, (evidence,), (remedy,), "error")
+    evidence = f"Repeated keys multiply rows: {tables}."
+    if merge.commonest:
+        key, on_left, on_right = merge.commonest
+        evidence += f" The key {as_label(key)} alone is in {about}{on_left:,} and "
+        evidence += f"{on_right:,} of them."
+    unique = f".drop_duplicates({list(merge.keys)!r})"
+    code = rewrites.with_call_on_right_table(statement.text, unique) if merge.keys else None
+    remedies = (
+        Remedy(
+            "If each row should find one match, merge with one row for each key.",
+            code,
+            requested,
+            "keeps each key's first row only",
+        ),
+        Remedy("`validate='many_to_one'` makes such a merge fail at once."),
+    )
+    return Finding("exploding-merge", title, (evidence,), remedies, "error")

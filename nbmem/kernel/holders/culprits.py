@@ -1,0 +1,143 @@
+"""Which holders account for what a flagged cell kept.
+
+The heap is not walked before a cell, so a holder's earlier size is known only from the last flagged
+one. Where it is not, the cell's source tells the likely from the unlikely.
+"""
+
+import enum
+import re
+import sys
+from time import thread_time
+
+from nbmem.heap.ledger import Account, HolderLedger
+from nbmem.heap.parts import Root
+from nbmem.heap.safe_inspect import is_a
+from nbmem.kernel.holders import shell_caches
+from nbmem.kernel.holders.cell_source import Authorship, effects_of
+from nbmem.kernel.holders.listing import record_ledger
+from nbmem.kernel.holders.state import HolderState
+from nbmem.kernel.holders.walks import HolderMaker, take_ledger
+from nbmem.kernel.oom.recognition import is_guards
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellRecord
+from nbmem.model.holders import Growth
+from nbmem.model.sizes import MIB
+
+_LEAST_SECONDS = 0.05
+_AFTER_A_STOP_SECONDS = 0.5
+_SHARE_OF_CELL = 0.05
+_MOST_SECONDS = 1.6
+_MOST_PARSES = 10
+_CANDIDATES = 30
+
+
+class _Likelihood(enum.IntEnum):
+    UNTOUCHED = enum.auto()
+    REBOUND = enum.auto()
+    """Its earlier value may have been just as large."""
+    GROWABLE = enum.auto()
+    LARGER = enum.auto()
+    """Than at the last walk, which may have been several cells ago."""
+    CHANGED = enum.auto()
+    NEW = enum.auto()
+
+
+def seconds_for(record: CellRecord) -> float:
+    """What a walk after this cell may take."""
+    error = vars(sys).get("last_value") if record.status == "error" else None
+    is_stopped = error is not None and (is_a(error, MemoryError) or is_guards(error))
+    least = _AFTER_A_STOP_SECONDS if is_stopped else _LEAST_SECONDS
+    return min(_MOST_SECONDS, max(least, record.seconds * _SHARE_OF_CELL))
+
+
+def find_culprits(session: Session, tracker: HolderState, record: CellRecord) -> tuple[Growth, ...]:
+    deadline = thread_time() + seconds_for(record) * 0.8
+    search = _CulpritSearch(session, record, tracker.ledger)
+    seconds = deadline - thread_time()
+    ledger = take_ledger(session, seconds, libraries=False, is_suspect=search.is_suspect)
+    blamed = search.divide_growth(ledger)
+    if not search.is_explained_by(blamed) and (left := deadline - thread_time()) > seconds * 0.7:
+        wider = take_ledger(session, left, is_suspect=search.is_suspect)
+        if search.is_explained_by(with_libraries := search.divide_growth(wider)):
+            ledger, blamed = wider, with_libraries
+    for account in blamed:
+        if record.execution_count and account.name in search.effects.bound:
+            tracker.made_in[account.name, account.identity] = record.execution_count
+    record_ledger(session, ledger, authorship=search.authorship)
+    maker = HolderMaker(session)
+    return tuple(Growth(maker.of_account(account), *sizes) for account, sizes in blamed.items())
+
+
+class _CulpritSearch:
+    def __init__(self, session: Session, record: CellRecord, earlier: HolderLedger | None) -> None:
+        self.effects = effects_of(record.source)
+        self.authorship = Authorship(shell_caches.inputs(session.shell), _MOST_PARSES)
+        self._words = set(re.findall(r"\w+", record.source[:50_000]))
+        self._count = record.execution_count
+        self._growth = max(0, record.ram.kept), sum(max(0, g.growth or 0) for g in record.gpus)
+        self._earlier = {account.group: account for account in earlier.accounts} if earlier else {}
+        key = record.cell_id or record.source
+        recent = (session.history[-age] for age in range(1, min(50, len(session.history)) + 1))
+        runs = (run.execution_count for run in recent if (run.cell_id or run.source) == key)
+        self._last_run = next(runs, None)
+
+    def is_suspect(self, root: Root) -> bool:
+        if root.kind == "variable":
+            return root.name in self._words
+        return root.execution_count is not None and root.execution_count == self._count
+
+    def divide_growth(self, ledger: HolderLedger) -> dict[Account, tuple[int, int]]:
+        """RAM and GPU bytes for each, given out to the likeliest first. Largest first."""
+        ram_left, gpu_left = self._growth
+        gains = {account: self._gain(account) for account in ledger.accounts}
+        candidates = [a for a, gain in gains.items() if sum(gain) >= MIB][:_CANDIDATES]
+        likelihoods = {account: self._likelihood(account) for account in candidates}
+        blamed = {}
+        for account in sorted(candidates, key=likelihoods.__getitem__, reverse=True):
+            ram, gpu = gains[account]
+            if account.is_cut_short and likelihoods[account] >= _Likelihood.CHANGED:
+                # Time ran out while it was measured: it takes the rest, wherever it has anything.
+                ram, gpu = ram_left * (ram >= MIB), gpu_left * (gpu > 0)
+            ram, gpu = min(ram_left, ram), min(gpu_left, gpu)
+            if ram + gpu >= MIB and likelihoods[account] > _Likelihood.UNTOUCHED:
+                blamed[account] = ram, gpu
+                ram_left, gpu_left = ram_left - ram, gpu_left - gpu
+        return dict(sorted(blamed.items(), key=lambda item: sum(item[1]), reverse=True))
+
+    def is_explained_by(self, blamed: dict[Account, tuple[int, int]]) -> bool:
+        return sum(map(sum, blamed.values())) * 2 >= sum(self._growth)
+
+    def _gain(self, account: Account) -> tuple[int, int]:
+        ram, gpu = account.owned.ram, account.owned.gpu
+        earlier = self._earlier.get(account.group)
+        if earlier is None or earlier.is_cut_short or account.is_cut_short:
+            return ram, gpu
+        if earlier.identity != account.identity and account.name in self.effects.bound:
+            # A new value: whether the old one went is already in the cell's growth.
+            return ram, gpu
+        return max(0, ram - earlier.owned.ram), max(0, gpu - earlier.owned.gpu)
+
+    def _likelihood(self, account: Account) -> _Likelihood:
+        earlier = self._earlier.get(account.group)
+        if account.kind in ("output", "traceback"):
+            # After `x = load(); x`, it is the last run's output that keeps the old value.
+            is_recent = account.execution_count in (self._count, self._last_run)
+            return _Likelihood.NEW if is_recent else _Likelihood.UNTOUCHED
+        if account.name in self.effects.bound:
+            cells = self.authorship.cells_binding(account.name)
+            is_new = next((count for count in cells if count != self._count), None) is None
+            is_larger = earlier is not None and account.owned.size > earlier.owned.size * 1.1
+            return _Likelihood.NEW if is_new or is_larger else _Likelihood.REBOUND
+        if account.name in self.effects.changed:
+            return _Likelihood.CHANGED
+        if earlier is not None and earlier.identity == account.identity:
+            is_rough = earlier.estimated or account.estimated
+            if not is_rough or (account.items or 0) > (earlier.items or 0):
+                return _Likelihood.LARGER
+            return _Likelihood.UNTOUCHED if account.family == "container" else _Likelihood.REBOUND
+        if account.kind != "variable" or account.family in ("container", "model", "optimizer"):
+            return _Likelihood.GROWABLE
+        if account.family != "object" and next(self.authorship.cells_binding(account.name), 0):
+            return _Likelihood.UNTOUCHED
+        # An instance may have grown; an array that no cell assigns came from a function or `%run`.
+        return _Likelihood.GROWABLE if account.name in self._words else _Likelihood.REBOUND

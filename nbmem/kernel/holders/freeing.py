@@ -1,0 +1,187 @@
+"""`free`: release caches, cut hidden references, and measure what each step returned."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from nbmem import frameworks
+from nbmem.diagnosis.still_held import still_held
+from nbmem.frameworks import Release
+from nbmem.frameworks.cublas import workspace_releases
+from nbmem.heap import frames
+from nbmem.heap.access_paths import unknown_name
+from nbmem.heap.paths import Marks, size_held
+from nbmem.kernel.holders import listing, shell_caches
+from nbmem.kernel.holders.cuts import Cut, plan_cuts
+from nbmem.kernel.holders.walks import (
+    COMMAND_SECONDS,
+    HolderMaker,
+    find_paths,
+    take_ledger,
+    take_marks,
+)
+from nbmem.kernel.session import Session
+from nbmem.model.errors import BadInput
+from nbmem.model.findings import Finding
+from nbmem.model.freed import Freed, FreeStep
+from nbmem.model.holders import Holder
+from nbmem.model.sizes import MIB, format_size
+from nbmem.system.allocator import trim_heap
+
+Part = Literal["gc", "caches"]
+
+_REMAINING = 5
+_MARKING_SECONDS = 0.4
+_POOL_NOISE = 32 * MIB
+
+
+class _Level(NamedTuple):
+    ram: int
+    gpu: int
+    """What the frameworks' pools have taken from the driver."""
+    live: int
+
+    def above(self, later: "_Level") -> "_Level":
+        return _Level(*(max(0, own - other) for own, other in zip(self, later, strict=True)))
+
+
+def free(
+    session: Session,
+    names: Sequence[str],
+    *,
+    figures: bool = False,
+    dry_run: bool = False,
+    only: Part | None = None,
+) -> Freed:
+    names = _checked(session, names)
+    if dry_run:
+        return _forecast(session, names, figures)
+    start = _level(session)
+    steps = [_measured(session, name, release) for name, release in _releases(only)]
+    fall = start.above(_level(session))
+    if only:
+        freed = Freed(fall.ram, fall.gpu, tuple(steps))
+    else:
+        freed = _cut_holders(session, names, figures, steps, fall)
+    session.publish("freed", freed)
+    return freed
+
+
+def release_frames(error: BaseException) -> None:
+    """Drop the locals of an error's whole chain."""
+    frames.clear(frames.frames_kept_by(frames.entries_of(error)))
+
+
+def _checked(session: Session, names: Sequence[str]) -> list[str]:
+    known = {name for name, _ in shell_caches.variables(session.shell)}
+    for name in names:
+        if not isinstance(name, str):
+            raise BadInput(
+                "free takes names as text, as in nbmem.free('model'); nothing was deleted"
+            )
+        if not name.isidentifier():
+            raise BadInput(
+                f"free deletes whole variables, and {name!r} is not one; use del for a part"
+            )
+        if name not in known:
+            raise BadInput(f"nothing was deleted: {unknown_name(name, known)}")
+    return list(dict.fromkeys(names))
+
+
+def _forecast(session: Session, names: list[str], figures: bool) -> Freed:
+    _, cuts, notes = plan_cuts(session, names, figures)
+    steps = [FreeStep(name, None, None) for name, _ in _releases()]
+    steps += [FreeStep(cut.name, cut.forecast.ram, cut.forecast.gpu, cut.cost) for cut in cuts]
+    return Freed(0, 0, tuple(steps), dry_run=True, notes=tuple(notes))
+
+
+def _cut_holders(
+    session: Session, names: list[str], figures: bool, steps: list[FreeStep], fall: _Level
+) -> Freed:
+    start = _level(session)
+    marks = {n: take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names}
+    ledger, cuts, spared = plan_cuts(session, names, figures)
+    trim_heap()  # what the walk itself took must not pass for the first cut's
+    steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
+    if cuts:
+        fall = _Level(*map(sum, zip(fall, start.above(_level(session)), strict=True)))
+        ledger = take_ledger(session, COMMAND_SECONDS, libraries=False, with_finalizers=True)
+    if session.holders:
+        session.holders.size_when_released = session.memory().committed
+    findings = tuple(_still_held(session, marks, fall))
+    summary = listing.summarise(session, ledger)
+    if summary.notes:  # they may blame native code for what a library's global holds
+        summary = listing.top(session)
+    notes = [*spared, *summary.notes, *_pool_notes(fall)]
+    return Freed(fall.ram, fall.gpu, tuple(steps), False, findings, _largest(summary), tuple(notes))
+
+
+def _releases(only: Part | None = None) -> list[Release]:
+    releases: list[Release] = [] if only == "caches" else [("`gc.collect()`", gc.collect)]
+    if only != "gc":
+        caches = frameworks.cache_releases()
+        releases += caches
+        # Workspaces go to PyTorch's cache, which must then be emptied again.
+        for name, release in workspace_releases():
+            releases.append((name, _in_turn([release, *(call for _, call in caches)])))
+    return [*releases, ("`malloc_trim`", trim_heap)]
+
+
+def _with_releases(cut: Cut) -> Callable[[], None]:
+    """Cutting a reference only hands its memory to a cycle or a cache."""
+    caches = [release for _, release in frameworks.cache_releases()]
+    return _in_turn([cut.perform, gc.collect, trim_heap, *caches])
+
+
+def _in_turn(calls: list[Callable[[], object]]) -> Callable[[], None]:
+    def call_all() -> None:
+        for call in calls:
+            call()
+
+    return call_all
+
+
+def _measured(
+    session: Session, name: str, action: Callable[[], object], cost: str | None = None
+) -> FreeStep:
+    before, problem = _level(session), None
+    try:
+        action()
+    except RuntimeError as error:  # as CUDA raises for ever after a device-side assert
+        problem = str(error).partition("\n")[0]
+    fall = before.above(_level(session))
+    return FreeStep(name, fall.ram, fall.gpu, cost, problem)
+
+
+def _level(session: Session) -> _Level:
+    pools = session.meter.read_pools()
+    reserved = sum(pool.reserved or 0 for pool in pools)
+    if session.cards() and not pools:  # an allocator that keeps no figures
+        reserved = sum(gpu.process or 0 for gpu in session.status().gpus)
+    return _Level(session.memory().resident, reserved, sum(pool.allocated for pool in pools))
+
+
+def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> Iterator[Finding]:
+    large = {name: marks for name, marks in deleted.items() if marks.tally.size >= MIB}
+    for name, marks in large.items():
+        maker = HolderMaker(session)
+        is_missing = fall.ram + fall.live < marks.tally.size * 0.9
+        paths = find_paths(session, marks, COMMAND_SECONDS / len(large), is_missing).paths
+        held = size_held(paths, marks)
+        if held >= MIB:
+            if session.holders:
+                session.holders.remember_deleted({name: marks})
+            yield still_held([name], held, [maker.of_path(path) for path in paths])
+
+
+def _largest(summary: Sequence[Holder]) -> tuple[Holder, ...]:
+    return tuple(holder for holder in summary[:_REMAINING] if holder.ram + holder.gpu >= 10 * MIB)
+
+
+def _pool_notes(fall: _Level) -> list[str]:
+    if (kept := fall.live - fall.gpu) < _POOL_NOISE:
+        return []
+    return [
+        f"Another {format_size(kept)} of GPU memory is free for this kernel to use, but stays in "
+        "its framework's pool."
+    ]

@@ -1,0 +1,189 @@
+"""`top` and `why`."""
+
+import sys
+from collections.abc import Iterable
+
+from nbmem.diagnosis.reconciliation import (
+    PREALLOCATION_SETTINGS,
+    RamFacts,
+    divide_gpu,
+    divide_ram,
+    gpu_notes,
+    ram_notes,
+)
+from nbmem.frameworks import tensorflow
+from nbmem.heap import free_lists
+from nbmem.heap.ledger import Account, HolderLedger
+from nbmem.kernel.holders import shell_caches
+from nbmem.kernel.holders.cell_source import Authorship
+from nbmem.kernel.holders.walks import (
+    COMMAND_SECONDS,
+    HolderMaker,
+    find_paths,
+    take_ledger,
+    take_marks,
+)
+from nbmem.kernel.session import Session
+from nbmem.model.errors import BadInput
+from nbmem.model.holders import Holder, Holders, as_label
+from nbmem.model.sizes import KIB, MIB, format_size
+from nbmem.model.tally import Tally
+
+_PUBLISHED = 10
+_ATTRIBUTED = 100
+_MOST_PARSES = 200
+# Measured: a bare kernel takes 45 KiB for each module, and one with PyTorch 130 KiB.
+_MOST_FOR_A_MODULE = 128 * KIB
+_REGROWTH = 32 * MIB
+
+
+def top(session: Session) -> Holders:
+    return summarise(session, take_ledger(session, COMMAND_SECONDS, with_finalizers=True))
+
+
+def summarise(session: Session, ledger: HolderLedger) -> Holders:
+    holders = record_ledger(session, ledger, len(ledger.accounts))
+    gpus = session.status().gpus
+    facts = _ram_facts(session, ledger)
+    divisions, notes = [divide_ram(facts)], ram_notes(facts)
+    for gpu in gpus:
+        parts = [(h.kind, p.size) for h in holders for p in h.gpus if p.index == gpu.index]
+        named = sum(size for kind, size in parts if kind == "variable")
+        if division := divide_gpu(gpu, named, sum(size for _, size in parts) - named):
+            divisions.append(division)
+            notes += gpu_notes(gpu, loaded_preallocators())
+    hidden = [a for a in ledger.accounts if a.kind in ("output", "traceback")]
+    idle = ledger.held_only_by(
+        a for a in hidden if a.kind == "traceback" or not ledger.finalizer_run_by(a, hidden)
+    )
+    if idle.size >= 10 * MIB:
+        notes.insert(
+            0,
+            f"Cached outputs and errors alone hold {format_size(idle.size)}: "
+            "`%nbmem free` releases it.",
+        )
+    return Holders(holders, "What holds memory", divisions, notes)
+
+
+def record_ledger(
+    session: Session,
+    ledger: HolderLedger,
+    count: int = _PUBLISHED,
+    authorship: Authorship | None = None,
+) -> list[Holder]:
+    """Keep a walk's result, for the next flag and in the journal. Returns its largest holders."""
+    tracker, earlier = session.holders, session.holders and session.holders.ledger
+    # For a post-mortem, an older list is better than part of a new one.
+    is_worse = (
+        ledger.is_cut_short
+        and earlier
+        and _owned(earlier.accounts).size > _owned(ledger.accounts).size
+    )
+    if tracker:
+        tracker.ledger = ledger
+        present = {(account.name, account.identity) for account in ledger.accounts}
+        tracker.made_in = {key: cell for key, cell in tracker.made_in.items() if key in present}
+    authorship = authorship or _authorship(session)
+    maker, failed = HolderMaker(session), _failed_cells(session)
+    holders = [
+        maker.of_account(account, _made_in(session, account, authorship, failed))
+        if position < _ATTRIBUTED
+        else maker.of_account(account)
+        for position, account in enumerate(ledger.accounts[:count])
+    ]
+    if tracker and not is_worse:
+        largest = zip(holders[:_PUBLISHED], ledger.accounts, strict=False)
+        tracker.listed.replace([(h, a.identity) for h, a in largest if h.ram + h.gpu >= MIB])
+    elif tracker:
+        tracker.listed.update()
+    return holders
+
+
+def loaded_preallocators() -> list[str]:
+    return [name for name in PREALLOCATION_SETTINGS if name.lower() in sys.modules]
+
+
+def why(session: Session, name: str) -> Holders:
+    if not isinstance(name, str):
+        raise BadInput("why takes the name as text, as in nbmem.why('model')")
+    name = name.strip()
+    deleted = session.holders.deleted.get(name) if session.holders else None
+    try:
+        marks, deleted = take_marks(session, name, COMMAND_SECONDS * 0.2), None
+    except BadInput:
+        if deleted is None:
+            raise
+        marks = deleted
+    paths, _, is_whole = find_paths(session, marks, COMMAND_SECONDS * 0.8)
+    is_whole = is_whole and not marks.is_cut_short
+    notes = [] if is_whole else ["Time ran out before every object was seen: there may be more."]
+    maker, authorship = HolderMaker(session), _authorship(session)
+    holders = [
+        maker.of_path(path, next(authorship.cells_binding(path.root), None)) for path in paths
+    ]
+    subject = f"the deleted {as_label(name)}" if deleted else as_label(name)
+    if not holders:
+        title = f"Nothing holds {subject} any more" if deleted else f"{subject} holds no memory"
+        return Holders(
+            (), title if is_whole else f"No holder of {subject} was found in time", (), notes
+        )
+    size = format_size(marks.tally.size) + " or more" * marks.is_cut_short
+    title = f"What keeps the {size} of {subject} alive"
+    return Holders(holders, title, (), [*_why_notes(holders), *notes])
+
+
+def _why_notes(holders: list[Holder]) -> list[str]:
+    notes = ["The memory comes back only when all of these are gone."] if len(holders) > 1 else []
+    if any(holder.kind in ("output", "traceback") for holder in holders):
+        notes.append("`%nbmem free NAME` deletes a variable together with its outputs and errors.")
+    return notes
+
+
+def _authorship(session: Session) -> Authorship:
+    return Authorship(shell_caches.inputs(session.shell), _MOST_PARSES)
+
+
+def _failed_cells(session: Session) -> set[int | None]:
+    records = list(session.history)  # in a subshell, a cell may end meanwhile
+    return {record.execution_count for record in records if record.status == "error"}
+
+
+def _made_in(
+    session: Session, account: Account, authorship: Authorship, failed: set[int | None]
+) -> int | None:
+    if account.kind != "variable":
+        return None
+    seen = session.holders and session.holders.made_in.get((account.name, account.identity))
+    for count in authorship.cells_binding(account.name):
+        # A cell that failed may not have come as far as the assignment.
+        if count not in failed or not seen or count <= seen:
+            return count
+    return seen or None
+
+
+def _ram_facts(session: Session, ledger: HolderLedger) -> RamFacts:
+    memory, tracker = session.memory(), session.holders
+    if tracker:
+        at_load = min(tracker.size_at_load, tracker.modules_at_load * _MOST_FOR_A_MODULE)
+        started = at_load + session.meter.imports
+    else:
+        started = len(sys.modules) * _MOST_FOR_A_MODULE // 2
+    released = tracker and tracker.size_when_released
+    return RamFacts(
+        memory.resident,
+        _owned(a for a in ledger.accounts if a.kind == "variable").ram,
+        _owned(a for a in ledger.accounts if a.kind != "variable").ram,
+        memory.mapped_files + started,
+        free_lists.in_python_arenas() or 0,
+        tensorflow.ram_in_pool(),
+        (free_lists.in_malloc() or 0) + free_lists.in_arrow_pool(),
+        bool(released and memory.committed < released + _REGROWTH),
+        ledger.is_cut_short,
+    )
+
+
+def _owned(accounts: Iterable[Account]) -> Tally:
+    total = Tally()
+    for account in accounts:
+        total.update(account.owned)
+    return total

@@ -1,0 +1,184 @@
+"""What IPython keeps behind the user's back. No other module touches these private attributes.
+
+A displayed result is in `Out[7]`; as `_7`, `_`, `__` and `___` in two namespaces; on the display
+hook; and in the last execution result. An error is in `sys.last_*`, the traceback printer and the
+last execution result. `%run` keeps a copy of the script's globals, and Colab the last
+DataFrame that it displayed.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from nbmem.heap.safe_inspect import instance_dict, is_a, module_dict, module_of
+
+_UNDERSCORES = ("_", "__", "___")
+_OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
+_OWN_NAME = re.compile(r"_i{1,3}|_i\d+|_[iod]h|In|Out|exit|quit|get_ipython|open|__\w+__")
+_LAST_ERROR = ("last_value", "last_exc", "last_type", "last_traceback")
+_COLAB_MODULES = (
+    "google.colab._interactive_table_hint_button",
+    "google.colab._quickchart_hint_button",
+)
+_COLAB_CACHE = "_last_noninteractive_df"
+_LAST_RESULT = "get_ipython().last_execution_result.result"
+
+
+class Output(NamedTuple):
+    name: str
+    value: object
+    execution_count: int | None
+
+
+def namespace(shell: Any) -> dict[str, Any]:
+    """Where the user's variables are; in a script, `__main__`."""
+    names: dict[str, Any] = shell.user_ns if shell else module_dict(sys.modules["__main__"])
+    return names
+
+
+def variables(shell: Any) -> Iterator[tuple[str, object]]:
+    for name, value in list(namespace(shell).items()):
+        if type(name) is str and name != "__builtins__" and not _is_the_shells(shell, name):
+            yield name, value
+
+
+def _is_the_shells(shell: Any, name: str) -> bool:
+    """False once the user has assigned to it, as in `_, labels = batch`."""
+    if not shell or shell.user_ns_hidden.get(name, shell) is not shell.user_ns.get(name):
+        return False
+    return bool(_OUTPUT_NAME.fullmatch(name) or _OWN_NAME.fullmatch(name))
+
+
+def outputs(shell: Any) -> list[Output]:
+    """Each entry of `Out`, then any result that only one of the other places still has."""
+    if not shell:
+        return []
+    found = [
+        Output(f"Out[{n}]", value, n)
+        for n, value in list(shell.history_manager.output_hist.items())
+    ]
+    known = {id(output.value) for output in found}
+    for name, value in _other_places(shell):
+        if id(value) not in known:
+            known.add(id(value))
+            found.append(Output(name, value, int(name[1:]) if name[1:].isdecimal() else None))
+    return found
+
+
+def output_of(shell: Any, execution_count: int | None) -> object:
+    return shell.history_manager.output_hist.get(execution_count)
+
+
+def _other_places(shell: Any) -> Iterator[tuple[str, object]]:
+    hidden = [
+        item for item in list(shell.user_ns_hidden.items()) if _OUTPUT_NAME.fullmatch(item[0])
+    ]
+    for name, value in sorted(hidden, key=lambda item: item[0] in _UNDERSCORES):
+        is_visible = _is_the_shells(shell, name)
+        yield name if is_visible else f"get_ipython().user_ns_hidden[{name!r}]", value
+    for name in _UNDERSCORES:
+        yield f"get_ipython().displayhook.{name}", getattr(shell.displayhook, name)
+    if shell.last_execution_result is not None:
+        yield _LAST_RESULT, shell.last_execution_result.result
+    for name, cache in _colab_caches().items():
+        yield from ((f"{name}[{key!r}]", frame) for key, frame in list(cache.items()))
+
+
+def _colab_caches() -> dict[str, dict[Any, Any]]:
+    """Each has a shallow copy of the last DataFrame displayed, for the buttons beside it."""
+    caches = {}
+    for name in _COLAB_MODULES:
+        module = sys.modules.get(name)
+        names = module_dict(module) if module else {}
+        # One module has it as a global, the other on an instance of its own class.
+        owners = {f".{key}": item for key, item in names.items() if module_of(type(item)) == name}
+        for path, owner in {"": module, **owners}.items():
+            if type(cache := instance_dict(owner).get(_COLAB_CACHE)) is dict:
+                caches[f"{name}{path}.{_COLAB_CACHE}"] = cache
+    return caches
+
+
+def drop_outputs(shell: Any, identities: set[int]) -> None:
+    """Remove these results from every place, leaving `_` as a fresh kernel has it."""
+    cache = shell.history_manager.output_hist
+    for number in [number for number, value in cache.items() if id(value) in identities]:
+        del cache[number]
+    for name, value in list(shell.user_ns_hidden.items()):
+        if id(value) in identities and _OUTPUT_NAME.fullmatch(name):
+            for names in [shell.user_ns] * _is_the_shells(shell, name) + [shell.user_ns_hidden]:
+                if name in _UNDERSCORES:
+                    names[name] = ""
+                else:
+                    del names[name]
+    for name in _UNDERSCORES:
+        if id(getattr(shell.displayhook, name)) in identities:
+            setattr(shell.displayhook, name, "")
+    result = shell.last_execution_result
+    if result is not None and id(result.result) in identities:
+        result.result = None
+    for cache in _colab_caches().values():
+        if not identities.isdisjoint(map(id, cache.values())):
+            cache.clear()
+
+
+def errors(shell: Any) -> list[BaseException]:
+    """The latest first."""
+    result = shell and shell.last_execution_result
+    found = [vars(sys).get("last_value"), vars(sys).get("last_exc")]
+    found += [result.error_in_exec] if result is not None else []
+    return list({id(error): error for error in found if is_a(error, BaseException)}.values())
+
+
+def tracebacks(shell: Any) -> list[TracebackType]:
+    """Those kept apart from their error, which may be an earlier one."""
+    found = [vars(sys).get("last_traceback"), shell and getattr(shell.InteractiveTB, "tb", None)]
+    return [traceback for traceback in found if type(traceback) is TracebackType]
+
+
+def forget_errors(shell: Any) -> None:
+    for name in _LAST_ERROR:
+        vars(sys).pop(name, None)
+    if shell:
+        shell.InteractiveTB.tb = None
+        if shell.last_execution_result is not None:
+            shell.last_execution_result.error_in_exec = None
+
+
+def script_namespaces(shell: Any) -> dict[str, dict[str, Any]]:
+    """By the path given to `%run`."""
+    modules = shell._main_mod_cache if shell else {}
+    return {path: module_dict(module) for path, module in modules.items()}
+
+
+def delete_variable(shell: Any, name: str) -> None:
+    """With the copies that `%run` and start-up files leave under the same name."""
+    value = namespace(shell).pop(name)
+    for names in [*script_namespaces(shell).values(), shell.user_ns_hidden if shell else {}]:
+        if name in names and names[name] is value:
+            del names[name]
+
+
+def machinery(shell: Any) -> list[object]:
+    """The objects through which all of the above are reached, and which a walk must not enter."""
+    found: list[object] = [namespace(shell), *script_namespaces(shell).values()]
+    if shell:
+        found += [shell, shell.user_ns_hidden, shell.user_global_ns, shell.displayhook]
+        found += [shell.history_manager.output_hist, shell.last_execution_result]
+        found += [shell.displayhook.exec_result, *_colab_caches().values()]
+    return found
+
+
+def remainder(shell: Any) -> Iterator[tuple[str, object]]:
+    """The shell's other attributes: event callbacks, the input history, extensions' state."""
+    stored = instance_dict(shell) if shell else {}
+    for name, value in [*stored.get("_trait_values", {}).items(), *stored.items()]:
+        if name != "_trait_values":
+            yield f"get_ipython().{name}", value
+
+
+def inputs(shell: Any) -> list[str]:
+    """Each cell as it was typed, by execution count, those before nbmem was loaded included."""
+    typed: list[str] = shell.history_manager.input_hist_raw if shell else []
+    return typed

@@ -1,0 +1,1 @@
+"""Measures spans of time, with the watchdog's help."""

@@ -1,0 +1,191 @@
+"""Measures spans of time: a cell, a statement, a `watch()` block. Spans may nest."""
+
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nbmem import frameworks
+from nbmem.kernel import faults
+from nbmem.kernel.measuring.gpu_use import GpuReadings, PoolKey, gpu_uses, pool_key
+from nbmem.kernel.measuring.link import Link
+from nbmem.kernel.settings import NbMem
+from nbmem.model.cells import CellRecord, GpuUse, Point, RamUse
+from nbmem.model.gpus import DriverReading, PoolReading
+from nbmem.model.life import RunningCell
+from nbmem.model.readings import ProcessMemory
+from nbmem.system.process import ProcessReader
+from nbmem.watchdog import protocol
+
+_HOOK_PATIENCE = 0.04
+_BRIEF_SECONDS = 0.01
+_LINGER_SECONDS = 1.0
+_POOL_SECONDS = 0.02
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    since: float
+    memory: ProcessMemory
+    gpus: GpuReadings
+    imports: int
+    peak: int
+    is_peak_restarted: bool
+    pool_peaks: dict[PoolKey, int] = field(default_factory=dict)
+
+
+class SpanMeter:
+    def __init__(self, link: Link, settings: NbMem) -> None:
+        self.imports = 0
+        """The bytes that imports have taken so far."""
+        self.passing_files = 0
+        """Of the last span's peak, the mapped files that were unmapped before its end."""
+        self._link = link
+        self._settings = settings
+        self._process = ProcessReader(os.getpid())
+        self._spans: list[Span] = []
+        self._sent_pools: tuple[PoolReading, ...] = ()
+        self._sampler: threading.Thread | None = None
+        self._last_end = 0.0
+        self._last_gpu_uses: tuple[object, tuple[GpuUse, ...]] = (None, ())
+
+    @property
+    def is_measuring(self) -> bool:
+        return bool(self._spans)
+
+    def memory(self) -> ProcessMemory:
+        memory = self._process.read()
+        if memory is None:
+            raise OSError("this process's memory cannot be read")
+        return memory
+
+    def cards(self) -> tuple[DriverReading, ...]:
+        """As the watchdog last told them."""
+        return self._link.latest.cards if self._link.latest else ()
+
+    def workers(self) -> int:
+        """What they added when the watchdog last told."""
+        return self._link.latest.workers if self._link.latest else 0
+
+    def restart_peak(self) -> bool:
+        """Start a new high-water mark, without losing the old one for the spans that are open."""
+        if not self._settings.exact_peaks:
+            return False
+        if self._spans:
+            self._note_peak(self.memory())
+        return self._process.restart_peak()
+
+    def begin(self) -> Span:
+        gpus = GpuReadings(self.cards(), self.read_pools())
+        is_restarted = self.restart_peak()
+        memory = self.memory()
+        span = Span(time.monotonic(), memory, gpus, self.imports, memory.resident, is_restarted)
+        self._spans.append(span)
+        if (gpus.cards or gpus.pools) and self._sampler is None:
+            self._sampler = threading.Thread(target=self._sample_pools, name="nbmem", daemon=True)
+            self._sampler.start()
+        return span
+
+    def end(
+        self, span: Span, cell: RunningCell, status: Literal["ok", "error"], timeline: bool = False
+    ) -> CellRecord:
+        self._last_end = now = time.monotonic()
+        try:
+            before, after = span.memory, self.memory()
+            self._note_peak(after)
+        finally:
+            self.discard(span)
+        pools, seconds = self.read_pools(), now - span.since
+        # A brief cell that mapped nothing cannot have changed what only the watchdog sees.
+        is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
+        is_stale = self._link.is_stale(now)
+        latest, answer, tree_before = self._link.latest, None, before.resident + self.workers()
+        if timeline or not is_inert or is_stale or _has_reserved(span.gpus.pools, pools):
+            latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
+        self.passing_files = max(0, answer.mapped_peak - after.mapped_files) if answer else 0
+        is_exact = after.peak is not None and (span.is_peak_restarted or after.peak != before.peak)
+        peak = span.peak if is_exact or not answer else max(span.peak, answer.resident_peak)
+        ram = RamUse(
+            before.resident,
+            after.resident,
+            peak,
+            is_exact,
+            self.imports - span.imports,
+            after.mapped_files - before.mapped_files,
+        )
+        tree_after = after.resident + self.workers()
+        tree_peak = latest and max(peak, tree_after, answer.tree_peak if answer else 0)
+        end = GpuReadings(latest.cards if latest else _without_figures(self.cards()), pools)
+        process_peaks = answer.process_peaks if answer else {}
+        return CellRecord(
+            cell.execution_count,
+            cell.cell_id,
+            cell.source,
+            cell.started,
+            round(seconds, 6),
+            status,
+            ram,
+            tree_peak,
+            self._gpu_uses(span.gpus, end, span.pool_peaks, process_peaks),
+            timeline=_timeline(answer, seconds, tree_before, tree_after) if timeline else (),
+        )
+
+    def read_pools(self) -> tuple[PoolReading, ...]:
+        """The frameworks' counters, which are also passed on for the journal."""
+        pools = frameworks.read_pools()
+        while frameworks.faults:
+            name, problem = frameworks.faults.popitem()
+            faults.report(f"reading {name}'s counters", problem)
+        if pools != self._sent_pools:
+            self._sent_pools = pools
+            self._link.send(protocol.Pools(pools))
+        return pools
+
+    def discard(self, span: Span) -> None:
+        self._spans.remove(span)
+
+    def on_new_watchdog(self) -> None:
+        self._sent_pools = ()
+
+    def close(self) -> None:
+        self._spans.clear()
+        self._process.close()
+
+    def _gpu_uses(self, *readings: Any) -> tuple[GpuUse, ...]:
+        """Most cells leave the GPUs as the one before did."""
+        if readings != self._last_gpu_uses[0]:
+            self._last_gpu_uses = readings, gpu_uses(*readings)
+        return self._last_gpu_uses[1]
+
+    def _note_peak(self, memory: ProcessMemory) -> None:
+        for span in self._spans:
+            is_own = span.is_peak_restarted or memory.peak != span.memory.peak
+            span.peak = max(span.peak, memory.resident, (memory.peak or 0) * is_own)
+
+    def _sample_pools(self) -> None:
+        """Frameworks' peak counters are the user's, so a lower peak can only be sampled."""
+        with faults.FaultBoundary("sampling GPU memory"):
+            while self._spans or time.monotonic() < self._last_end + _LINGER_SECONDS:
+                time.sleep(_POOL_SECONDS)
+                if spans := list(self._spans):
+                    for pool in self.read_pools():
+                        for span in spans:
+                            key = pool_key(pool)
+                            span.pool_peaks[key] = max(pool.allocated, span.pool_peaks.get(key, 0))
+        self._sampler = None
+
+
+def _has_reserved(before: tuple[PoolReading, ...], after: tuple[PoolReading, ...]) -> bool:
+    return before != after and [p.reserved for p in before] != [p.reserved for p in after]
+
+
+def _without_figures(cards: tuple[DriverReading, ...]) -> tuple[DriverReading, ...]:
+    return tuple(card.without_figures() for card in cards)
+
+
+def _timeline(
+    answer: protocol.Answer | None, seconds: float, tree_before: int, tree_after: int
+) -> tuple[Point, ...]:
+    samples = [point for point in answer.timeline if point.seconds < seconds] if answer else []
+    return (Point(0.0, tree_before), *samples, Point(round(seconds, 6), tree_after))

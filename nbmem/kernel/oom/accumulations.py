@@ -1,0 +1,131 @@
+"""Containers and running sums in which a loop may have left tensors, graphs or models."""
+
+import ast
+import collections
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from nbmem.heap import safe_iteration
+from nbmem.heap.describe import first_members, length_of
+from nbmem.heap.libraries import pytorch
+from nbmem.heap.safe_inspect import attributes, is_a, module_of
+from nbmem.kernel.holders import cell_source
+from nbmem.kernel.oom.failing_code import FailingCode, shape_of
+from nbmem.kernel.oom.models import is_model
+from nbmem.model.oom import Kept, KeptSort
+from nbmem.model.tally import Tally, Use
+
+_LOOKED_AT = 30
+_DEPTH = 3
+_MOST_OBJECTS = 5_000
+_USES: dict[KeptSort, tuple[Use, ...]] = {
+    "graphs": ("activations", "saved"),
+    "sum": ("activations", "saved"),
+    "tensors": ("data",),
+    "models": ("weights", "gradients"),
+}
+
+
+class Accumulation(NamedTuple):
+    label: str
+    identity: int
+    members: KeptSort
+    length: int
+    is_scalar: bool
+    filled_by: str | None
+
+    def measured(self, reach: Tally, place: str) -> Kept:
+        size = reach.at(place, *_USES[self.members])
+        return Kept(self.label, self.members, self.length, size, self.is_scalar, self.filled_by)
+
+
+def find_accumulations(
+    code: FailingCode, variables: Iterable[tuple[str, object]], inputs: Sequence[str]
+) -> list[Accumulation]:
+    """Graphs count wherever they are kept; other things only where the failing code adds them."""
+    failing = list(dict.fromkeys(site.source for site in code.user_sites))
+    starts = [(name, value, "") for name, value in variables]
+    for site in code.user_sites:
+        if not is_model(site.local_names.get("self")):  # a model's own lists are its activations
+            starts += [(name, value, site.function) for name, value in site.local_names.items()]
+    found: dict[int, Accumulation] = {}
+    for path, value, function in itertools.islice(_reachable(starts), _MOST_OBJECTS):
+        if id(value) in found or (contents := _contents(value)) is None:
+            continue
+        members, count, example = contents
+        sources = failing if members in ("tensors", "models") else [*failing, *inputs[:-50:-1]]
+        filler = _filling_statement(path, members == "sum", sources)
+        if filler or members == "graphs":
+            label = f"local `{path}` of `{function}()`" if function else path
+            is_direct = is_model(example) or shape_of(example) is not None
+            is_scalar = shape_of(example) in ((), (1,))
+            found[id(value)] = Accumulation(
+                label, id(value), members, count, is_scalar, filler if is_direct else None
+            )
+    return list(found.values())
+
+
+def _reachable(level: list[tuple[str, object, str]]) -> Iterator[tuple[str, object, str]]:
+    """Through the attributes of the notebook's own classes, and small dictionaries."""
+    for _ in range(_DEPTH):
+        yield from level
+        level = [
+            (path + step, member, function)
+            for path, value, function in level[:_MOST_OBJECTS]
+            for step, member in itertools.islice(_steps(value), _LOOKED_AT)
+        ]
+
+
+def _steps(value: object) -> Iterator[tuple[str, object]]:
+    if is_a(value, dict):
+        items = safe_iteration.first(dict.items(value).__iter__, _LOOKED_AT)
+        yield from ((f"[{key!r}]", item) for key, item in items if type(key) is str)
+    elif module_of(type(value)) in ("__main__", "types"):
+        yield from ((f".{name}", item) for name, item in attributes(value) if name[:1] != "_")
+
+
+def _contents(value: object) -> tuple[KeptSort, int, object] | None:
+    """What it has many of, how many, and its first member."""
+    tensor = sys.modules["torch"].Tensor
+    if is_a(value, tensor):
+        terms = pytorch.count_terms(value) if shape_of(value) in ((), (1,)) else 0
+        return ("sum", terms, value) if terms > 1 else None
+    members = (
+        first_members(value, _LOOKED_AT)
+        if is_a(value, (list, dict, set, collections.deque))
+        else []
+    )
+    if len(members) < 2:
+        return None
+    # A member may be a record, such as `(epoch, loss)`.
+    sorts = [{_sort_of(item) for item in [member, *first_members(member, 8)]} for member in members]
+    for sort in _USES:
+        if sum(sort in found for found in sorts) > len(sorts) * 0.7:
+            return sort, length_of(value) or 0, members[0]
+    return None
+
+
+def _sort_of(item: object) -> KeptSort | None:
+    if is_a(item, sys.modules["torch"].Tensor):
+        return "tensors" if pytorch.graph_of(item) is None else "graphs"
+    return "models" if is_model(item) else None
+
+
+def _filling_statement(path: str, is_sum: bool, sources: Sequence[str]) -> str | None:
+    """Matched by the last step only, since `trainer.losses` is `self.losses` in its class."""
+    last = re.findall(r"\w+", path)[-1]
+    target = rf"(?:.*\W)?{last}\W{{0,2}}"
+    adds = (
+        rf"{target}\s*\+=|({target}) = \1 \+"
+        if is_sum
+        else rf"{target}(\.append\(|\.add\(|\[.+\] = )"
+    )
+    for source in (source for source in sources if last in source):
+        for node in ast.walk(cell_source.parse(source)):
+            is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign))
+            if is_simple and re.match(adds, ast.unparse(node)):
+                return ast.unparse(node)
+    return None

@@ -1,0 +1,95 @@
+"""Explaining a memory error: live, under its traceback, or from text."""
+
+import itertools
+import time
+from dataclasses import replace
+
+from nbmem.heap.no_trace import leaves_no_trace
+from nbmem.heap.safe_inspect import class_name
+from nbmem.kernel.oom.recognition import Recognised, is_broken_pool, recognise
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellRecord
+from nbmem.model.errors import BadInput
+from nbmem.model.explanation import Explanation
+from nbmem.model.message import Message
+
+_RECENT_CELLS = 5
+
+
+def is_memory_error(error: BaseException) -> bool:
+    return recognise(error) is not None or is_broken_pool(error)
+
+
+def explain_error(
+    session: Session, error: BaseException, record: CellRecord | None
+) -> Explanation | None:
+    from nbmem.diagnosis.oom.idle import as_repeat
+
+    explanation = _diagnose(session, error, record)
+    last = session.last_explanation
+    if explanation and record and last and _is_rerun(session, record, last):
+        return as_repeat(explanation, last)
+    return explanation
+
+
+def explain(session: Session, error: str | BaseException | None) -> Explanation | None:
+    last = session.last_explanation
+    if isinstance(error, str):
+        from nbmem.inquiry.explain_text import explain_text
+
+        return explain_text(error)
+    if error is not None and not isinstance(error, BaseException):
+        raise BadInput(f"explain takes text or an exception, not {class_name(type(error))}")
+    count = session.holders.cell_of_error(error) if error is not None and session.holders else None
+    if error is None or (last and count and count == last.execution_count):
+        return last and replace(last, repeats=0)  # asked for, it is shown in full
+    other = Explanation("none", None, f"This {class_name(type(error))} is not about memory")
+    return explain_error(session, error, None) or other
+
+
+@leaves_no_trace
+def _diagnose(
+    session: Session, error: BaseException, record: CellRecord | None
+) -> Explanation | None:
+    from nbmem.kernel.oom import gpu, host
+    from nbmem.kernel.oom.failing_code import FailingCode
+
+    found = recognise(error)
+    is_kill = found is None or found.message.kind == "oom_kill"
+    kills = _was_oom_kill_counted(session, record) if is_kill else None
+    if found is None and kills and is_broken_pool(error):
+        found = Recognised(error, Message("oom_kill", "python", topic="worker-killed"))
+    if found is None:
+        return None
+    link, message = found
+    code = FailingCode(error, link, record.source if record else "")
+    match message.kind:
+        case "gpu_oom":
+            explanation = gpu.explain_gpu(session, error, message, code, record)
+        case "host_oom":
+            explanation = host.explain_ram(session, error, message, code)
+        case "shm_exhausted":
+            explanation = host.explain_shared_memory(message)
+        case _:
+            explanation = host.explain_kill(session, message, record, kills)
+    count = record.execution_count if record else None
+    place, line = code.where(count)
+    return replace(explanation, title=explanation.title + place, execution_count=count, line=line)
+
+
+def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool | None:
+    """While that cell ran. None where the OS keeps no count."""
+    answer = session.link.ask(time.monotonic(), patience=1) if record else None
+    if not record or not answer or answer.oom_killed_at is None:
+        return None
+    return time.monotonic() - answer.oom_killed_at < time.time() - record.started
+
+
+def _is_rerun(session: Session, record: CellRecord, last: Explanation) -> bool:
+    """Of the cell that `last` explained, while its card is likely still in view."""
+    recent = itertools.islice(reversed(session.history), _RECENT_CELLS)
+    return any(
+        earlier.execution_count == last.execution_count
+        and (earlier.cell_id or earlier.source) == (record.cell_id or record.source)
+        for earlier in recent
+    )

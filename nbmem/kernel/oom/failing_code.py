@@ -1,0 +1,193 @@
+"""The frames and source of the code that failed."""
+
+import ast
+import linecache
+import os
+import textwrap
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nbmem.heap import frames, libraries
+from nbmem.heap.access_paths import resolve
+from nbmem.heap.modules import is_library_file
+from nbmem.heap.safe_inspect import built_in
+from nbmem.kernel.holders import cell_source
+from nbmem.model.errors import BadInput
+from nbmem.model.oom import Operand, Statement
+
+_MOST_FRAMES = 60
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+@dataclass
+class Site:
+    """One frame of the error, and where in its source it stopped."""
+
+    code: types.CodeType
+    line: int
+    local_names: dict[str, object]
+    global_names: dict[str, Any]
+    cell: str
+    column: int | None = None
+
+    @property
+    def function(self) -> str:
+        return self.code.co_name
+
+    @property
+    def is_cell(self) -> bool:
+        """IPython 7.34 names a cell's frames `<cell line: 3>`."""
+        return self.function == "<module>" or self.function.startswith("<cell line")
+
+    @property
+    def is_users(self) -> bool:
+        module = self.global_names.get("__name__")
+        is_nbmem = type(module) is str and module.startswith("nbmem.")
+        is_generated = self.code.co_filename.startswith("<") and module != "__main__"
+        return not (is_nbmem or is_generated or is_library_file(self.code.co_filename))
+
+    @cached_property
+    def names(self) -> Mapping[str, object]:
+        return {**self.global_names, **self.local_names}
+
+    @cached_property
+    def source(self) -> str:
+        if self.code.co_filename.startswith("<timed"):  # `%%time` does not register its body
+            return self.cell.partition("\n")[2] if self.cell.startswith("%%") else ""
+        return "".join(linecache.getlines(self.code.co_filename))
+
+    @cached_property
+    def nesting(self) -> list[ast.AST]:
+        """From the function or module that was running down to the failing statement."""
+        chain: list[ast.AST] = [cell_source.parse(self.source)]
+        while inner := [node for node in _children(chain[-1]) if self._is_on_line(node)]:
+            chain.append(max(inner, key=self._covers_column))
+        starts = [i for i, node in enumerate(chain[:-1]) if isinstance(node, _FUNCTIONS)]
+        return chain[max(starts, default=0) :]
+
+    @property
+    def statement(self) -> ast.stmt | None:
+        """None in the head of a loop or a `with`, which cannot be pasted by itself."""
+        last = self.nesting[-1]
+        return last if isinstance(last, ast.stmt) and not hasattr(last, "body") else None
+
+    @property
+    def loops(self) -> list[ast.AST]:
+        return [node for node in self.nesting if isinstance(node, _LOOPS)]
+
+    def text_of(self, node: ast.AST | None) -> str:
+        text = node and ast.get_source_segment(self.source, node)
+        if not text:
+            return ""
+        return textwrap.dedent(" " * getattr(node, "col_offset", 0) + text)
+
+    def look_up(self, node: ast.AST) -> object:
+        try:
+            return resolve(ast.unparse(node), self.names)
+        except BadInput:
+            return None
+
+    def _is_on_line(self, node: Any) -> bool:
+        return bool(node.lineno <= self.line <= node.end_lineno)
+
+    def _covers_column(self, node: Any) -> bool:
+        return self.column is None or node.col_offset <= self.column <= node.end_col_offset
+
+
+class FailingCode:
+    """Holds the user's objects, so it belongs in a function that `leaves_no_trace`."""
+
+    def __init__(self, error: BaseException, link: BaseException, cell: str) -> None:
+        """`link` is the memory error itself, which `error` may wrap."""
+        own = list(frames.entries(built_in(link, "__traceback__")))
+        # Its traceback starts where it was caught; the wrapping error's has the calls before.
+        outer = [] if link is error else list(frames.entries(built_in(error, "__traceback__")))
+        caught_in = own[0].tb_frame if own else None
+        cut = next((i for i, entry in enumerate(outer) if entry.tb_frame is caught_in), len(outer))
+        entries = [*outer[:cut], *own]
+        if len(entries) > _MOST_FRAMES:
+            del entries[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
+        self.cell = cell
+        self.sites = [_site(entry, cell) for entry in entries]
+        users = [site for site in self.sites if site.is_users]
+        # The frames before the last cell-level one belong to a magic that ran the cell's body.
+        starts = [i for i, site in enumerate(users) if site.is_cell]
+        self.user_sites = users[max(starts, default=0) :]
+
+    def where(self, execution_count: int | None) -> tuple[str, int | None]:
+        """` in cell 14, line 3`, and the line as the editor numbers it."""
+        cell = f" in cell {execution_count}" if execution_count else ""
+        if not self.user_sites:
+            return cell, None
+        site, typed = self.user_sites[0], self.cell.splitlines()
+        text = "".join(site.source.splitlines()[site.line - 1 : site.line]).strip()
+        # A cell magic, and blank lines at the top, are not in the source that ran.
+        for line in range(site.line, min(len(typed), site.line + 5) + 1):
+            if text and typed[line - 1].strip() == text:
+                return f"{cell or ' in this cell'}, line {line}", line
+        if os.path.isfile(site.code.co_filename) and "ipykernel_" not in site.code.co_filename:
+            return (
+                f"{cell}, at line {site.line} of `{os.path.basename(site.code.co_filename)}`",
+                None,
+            )
+        return cell, None
+
+    def statement_at(self, site: Site | None) -> Statement:
+        if site is None:
+            return Statement()
+        deeper = self.sites[next(i for i, s in enumerate(self.sites) if s is site) + 1 :]
+        calls = (n for n in ast.walk(site.statement or ast.Pass()) if isinstance(n, ast.Call))
+        return Statement(
+            site.text_of(site.statement),
+            tuple(dict.fromkeys(_operands(site))),
+            tuple(inner.function for inner in deeper if not inner.is_users),
+            any(
+                isinstance(node, ast.comprehension)
+                for node in ast.walk(site.statement or ast.Pass())
+            ),
+            tuple(ast.unparse(call.func).rpartition(".")[2] for call in calls),
+        )
+
+
+def shape_of(value: object) -> tuple[int, ...] | None:
+    reader = libraries.reader_of(type(value))
+    return libraries.attempt(reader.shape, value) if reader and reader.shape else None
+
+
+def paths_read_in(node: ast.AST) -> Iterator[ast.expr]:
+    """Names, attributes and items, leaving out those that are only the start of a longer item."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(
+            node.ctx, ast.Load
+        ):
+            yield node
+        if not isinstance(node, ast.Subscript) or isinstance(node.value, ast.Call):
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _site(entry: types.TracebackType, cell: str) -> Site:
+    frame = entry.tb_frame
+    site = Site(frame.f_code, entry.tb_lineno or 0, frames.locals_of(frame), frame.f_globals, cell)
+    if site.is_users and hasattr(site.code, "co_positions"):  # from Python 3.11
+        site.column = list(site.code.co_positions())[entry.tb_lasti // 2][2]
+    return site
+
+
+def _children(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.stmt, ast.ExceptHandler)):
+            yield child
+        elif isinstance(child, ast.match_case):
+            yield from child.body
+
+
+def _operands(site: Site) -> Iterator[Operand]:
+    for path in paths_read_in(site.statement) if site.statement else ():
+        if shape := shape_of(site.look_up(path)):
+            yield Operand(ast.unparse(path), shape)

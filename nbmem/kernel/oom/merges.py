@@ -1,0 +1,71 @@
+"""The pandas merge that was running, and how many rows it would have made."""
+
+import sys
+from functools import partial
+from typing import Any
+
+from nbmem.heap import libraries
+from nbmem.heap.safe_inspect import class_name, instance_dict, mro
+from nbmem.kernel.oom.failing_code import FailingCode, shape_of
+from nbmem.model.oom import Merge, Operand
+
+_LEAST_ROWS, _MOST_ROWS = 20_000, 1_000_000  # of each table, to count
+_ROOM_FOR_A_ROW = 500
+_LONGEST_KEY = 40
+_PLAIN_KEYS = ("string", "integer", "floating", "boolean", "mixed-integer-float", "date", "empty")
+
+
+def read_merge(code: FailingCode, available: int) -> Merge | None:
+    """Counting takes RAM itself, and the failed merge has not yet given its own back."""
+    in_pandas = [site for site in code.sites if "pandas" in site.code.co_filename]
+    values = (site.local_names.get("self") for site in in_pandas)
+    operation = next((value for value in values if _is_merge(value)), None)
+    if operation is None:
+        return None
+    # The outermost call has the user's own tables; deeper ones may have copies.
+    outer = next((s.local_names for s in in_pandas if s.function in ("merge", "join")), {})
+    stored = instance_dict(operation)
+    left = _operand(code, outer.get("left", outer.get("self", stored.get("left"))), "left")
+    right = _operand(code, outer.get("right", outer.get("other", stored.get("right"))), "right")
+    if outer.get("how") == "cross":
+        return Merge(left, right, (), left.shape[0] * right.shape[0], is_cross=True)
+    keys = tuple(key for key in stored.get("right_on") or () if type(key) is str)
+    most = min(_MOST_ROWS, max(_LEAST_ROWS, available // _ROOM_FOR_A_ROW // 2))
+    rows, commonest = libraries.attempt(partial(_count_rows, most), stored) or (None, None)
+    return Merge(
+        left, right, keys, rows, commonest, is_estimate=max(left.shape[0], right.shape[0]) > most
+    )
+
+
+def _is_merge(value: object) -> bool:
+    return any(class_name(base) == "_MergeOperation" for base in mro(type(value)))
+
+
+def _operand(code: FailingCode, table: object, side: str) -> Operand:
+    names = (item for site in reversed(code.user_sites) for item in site.names.items())
+    name = next((name for name, value in names if value is table and name[:1] != "_"), None)
+    return Operand(f"`{name}`" if name else f"the {side} table", shape_of(table) or (0,))
+
+
+def _count_rows(most: int, merge: Any) -> tuple[int, tuple[str, int, int] | None] | None:
+    """Of the rows that match. Hashing other objects than strings and numbers may run user code."""
+    pandas = sys.modules["pandas"]
+    random, counts = sys.modules["numpy"].random.default_rng(0), []
+    for side in ("left", "right"):
+        columns = merge[f"{side}_join_keys"] or [merge[side].index]
+        if (length := len(columns[0])) > most:
+            chosen = random.integers(length, size=most)
+            columns = [column.take(chosen) for column in columns]
+        objects = (column for column in columns if column.dtype == object)
+        if any(pandas.api.types.infer_dtype(column) not in _PLAIN_KEYS for column in objects):
+            return None
+        keys = pandas.DataFrame(dict(enumerate(map(pandas.array, columns))))
+        sizes = keys.groupby(list(keys), dropna=False, observed=True, sort=False).size()
+        counts.append(sizes * max(1, length / most))
+    both = pandas.concat(counts, axis=1, join="inner")
+    rows = both[0] * both[1]
+    if rows.empty:
+        return 0, None
+    worst = int(rows.to_numpy().argmax())
+    on_left, on_right = map(int, both.iloc[worst])
+    return int(rows.sum()), (str(both.index[worst])[:_LONGEST_KEY], on_left, on_right)

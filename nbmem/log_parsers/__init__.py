@@ -1,0 +1,102 @@
+"""Error and log text to facts, one file for each family of wordings.
+
+A family is a tuple of `PARSERS`; see `signs` and `wording` for how to write one.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbmem.log_parsers import (
+    arrays,
+    cuda,
+    engines,
+    gpu_readings,
+    host_readings,
+    oom_killer,
+    opencl,
+    pytorch,
+    runtimes,
+    settings,
+    supervisors,
+    tensorflow,
+    xla,
+)
+from nbmem.log_parsers.cleaning import clean
+from nbmem.log_parsers.excerpts import excerpt
+from nbmem.log_parsers.signs import Event, LogParser, Weight, best_informed
+from nbmem.log_parsers.wording import Text
+from nbmem.model.machine import Machine, Unified
+from nbmem.model.message import Message
+
+_PARSERS: tuple[LogParser, ...] = (
+    *pytorch.PARSERS,
+    *tensorflow.PARSERS,
+    *xla.PARSERS,
+    *cuda.PARSERS,
+    *engines.PARSERS,
+    *opencl.PARSERS,
+    *arrays.PARSERS,
+    *runtimes.PARSERS,
+    *supervisors.PARSERS,
+    *oom_killer.PARSERS,
+    *gpu_readings.PARSERS,
+    *host_readings.PARSERS,
+    *settings.PARSERS,
+)
+_CUES = frozenset(cue for parser in _PARSERS for cue in parser.cues)
+_HOST_FACTS = ("ram_used", "ram_total", "swap_used", "swap_total", "largest_free_block")
+
+
+def read(source: str | Iterable[str]) -> Message:
+    """What a text says, given whole or in chunks. Its kind is `none` if it is not about memory."""
+    chunks = [source] if isinstance(source, str) else source
+    kept, kills_left_out = excerpt(chunks, _CUES, oom_killer.TALLY)
+    text = Text(clean(kept), kills_left_out)
+    events = [event for parser in _PARSERS if (event := parser.read(text))]
+    if not events:
+        return Message()
+    weight = max(event.weight for event in events)
+    strongest = [event for event in events if event.weight == weight]
+    kind = max(strongest, key=lambda event: event.position).message.kind
+    main = best_informed([event for event in strongest if event.message.kind == kind]).message
+    others = {e.message.kind: e.message for e in events if e.weight == Weight.LIBRARY}
+    return replace(
+        main,
+        facts=_with_related_facts(main, events),
+        machine=_combine([event.message.machine for event in events]),
+        others=tuple(message for message in others.values() if message.kind != kind),
+    )
+
+
+def _with_related_facts(main: Message, events: Sequence[Event]) -> dict[str, int]:
+    """One failure is often told in several lines, and comes with readings of the machine."""
+    facts = dict(main.facts)
+    for other in (event.message for event in events):
+        agrees = all(
+            abs(facts[name] - size) <= size / 50
+            for name, size in other.facts.items()
+            if name in facts
+        )
+        if other.origin == main.origin and other.kind in (main.kind, "snapshot") and agrees:
+            facts = other.facts | facts
+        elif other.kind == "snapshot":
+            facts = {name: other.facts[name] for name in _HOST_FACTS if name in other.facts} | facts
+    return facts
+
+
+def _combine(machines: Sequence[Machine]) -> Machine:
+    boards = [machine.unified for machine in machines if machine.unified]
+    unified = Unified(**_known_parts(boards)) if boards else None
+    return replace(Machine(**_known_parts(machines)), unified=unified)
+
+
+def _known_parts(readings: Sequence[Machine | Unified]) -> dict[str, Any]:
+    """Of each part, the last reading that has it."""
+    return {
+        field.name: value
+        for reading in readings
+        for field in dataclasses.fields(reading)
+        if (value := getattr(reading, field.name))
+    }

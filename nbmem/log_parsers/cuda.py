@@ -1,0 +1,130 @@
+"""CUDA's own codes, which any library may pass on, and NCCL, RMM, CuPy and XGBoost above them."""
+
+from dataclasses import replace
+
+from nbmem.log_parsers.origins import attributed
+from nbmem.log_parsers.signs import Scene, Sign, Weight
+from nbmem.log_parsers.wording import Wording
+from nbmem.model.message import Message
+
+_DETAILS = ("total memory reported: {capacity:n}", "memory ; GPU={device:n} ; hostname")
+_ORDINAL = Wording("CUDA device ordinal {device:n}")
+_PINNING = (b"cumemhostalloc", b"cumemallochost", b"cudahostalloc", b"cudamallochost", b"pinned")
+
+
+def _from_the_driver(message: Message, scene: Scene) -> Message:
+    message = attributed(message, scene)
+    if ordinal := _ORDINAL.last(scene.lead(150)):
+        message = replace(message, facts=ordinal.figures | message.facts)
+    if any(call in scene.before.letters[-70:] for call in _PINNING):
+        return replace(message, kind="host_oom", topic="pinned")
+    is_setting_up = any(word in scene.before.letters[-70:] for word in (b"ctx", b"context"))
+    return replace(message, topic="outside-allocator") if is_setting_up else message
+
+
+def _cupy(message: Message, scene: Scene) -> Message:
+    return replace(message, topic="pool-limit") if "allowed" in message.facts else message
+
+
+def _in_dev_shm(message: Message, scene: Scene) -> Message | None:
+    other_errors = scene.mentions("nosuchfile", "permissiondenied", "toomanyopen")
+    return None if other_errors and not scene.mentions("nospaceleft") else message
+
+
+_DRIVER = (
+    *(
+        Sign("gpu_oom", "cuda", code, *_DETAILS, weight=Weight.DRIVER, refine=_from_the_driver)
+        for code in (
+            "CUDA_ERROR_OUT_OF_MEMORY",
+            "cudaErrorMemoryAllocation",
+            "hipErrorOutOfMemory",
+            "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+            "cu<Mem|da|Ctx>{call:word} failed: out of memory",
+            "Cuda <failure|error|Runtime> <{code:n}|>: out of memory",
+            "Status: out of memory",
+            "cudaError_t 2: out of memory",
+            "Triton Error [CUDA]: out of memory",
+            "CUDA error(2), out of memory",
+            "NvMapMemAllocInternalTagged: {flags:n} error 12",
+        )
+    ),
+    Sign(
+        "gpu_oom",
+        "pytorch",
+        "<CUBLAS|CUDNN|CUSOLVER|CUSPARSE|HIPBLAS>_STATUS_ALLOC_FAILED",
+        topic="outside-allocator",
+        weight=Weight.DRIVER,
+        refine=attributed,
+    ),
+    *(
+        Sign(
+            "gpu_oom",
+            "cuda",
+            code,
+            topic="outside-allocator",
+            weight=Weight.DRIVER,
+            refine=attributed,
+        )
+        for code in ("CUFFT_ALLOC_FAILED", "INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
+    ),
+)
+
+_NCCL = (
+    Sign(
+        "gpu_oom",
+        "nccl",
+        "Failed to CUDA <calloc|malloc> <async |>{requested}",
+        topic="outside-allocator",
+    ),
+    Sign("host_oom", "nccl", "Failed to CUDA host alloc {requested}", topic="pinned"),
+    Sign(
+        "shm_exhausted",
+        "nccl",
+        "Error while creating shared memory segment",
+        "(size {requested:n})",
+        refine=_in_dev_shm,
+    ),
+    Sign("shm_exhausted", "nccl", "failed to extend /dev/shm/nccl ... to {requested}"),
+    Sign("shm_exhausted", "nccl", "Call to posix_fallocate failed: No space left on device"),
+)
+
+_LIBRARIES = (
+    Sign(
+        "gpu_oom",
+        "cupy",
+        "Out of memory allocating {requested} (allocated so far: {allocated}",
+        "limit set to: {allowed}",
+        refine=_cupy,
+    ),
+    Sign("gpu_oom", "cupy", "out of memory to allocate {requested}"),
+    Sign("gpu_oom", "cupy", "OutOfMemoryError: Out of memory allocating {requested}"),
+    Sign(
+        "gpu_oom",
+        "rmm",
+        "Maximum pool size exceeded",
+        "failed to allocate {requested}",
+        topic="pool-limit",
+    ),
+    Sign(
+        "gpu_oom",
+        "rmm",
+        "out_of_memory: <CUDA error|RMM failure>",
+        "failed to allocate {requested}",
+    ),
+    Sign("gpu_oom", "rmm", "RMM_ERROR_OUT_OF_MEMORY"),
+    Sign(
+        "gpu_oom",
+        "xgboost",
+        "Memory allocation error on worker {worker:n}",
+        "Free memory: {free:bytes}",
+        "Requested memory: {requested:bytes}",
+    ),
+    Sign("host_oom", "xgboost", "bad_malloc: Failed to allocate {requested}"),
+    Sign(
+        "gpu_oom",
+        "llama.cpp",
+        "allocating {requested} on device {device:n}: cudaMalloc failed",
+    ),
+)
+
+PARSERS = (*_DRIVER, *_NCCL, *_LIBRARIES)

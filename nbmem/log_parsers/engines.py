@@ -1,0 +1,101 @@
+"""Inference engines and older frameworks: vLLM, ONNX Runtime, Paddle, Caffe and Kaldi."""
+
+from dataclasses import replace
+
+from nbmem.log_parsers.signs import Scene, Sign, Weight
+from nbmem.log_parsers.wording import Wording, to_bytes
+from nbmem.model.machine import Machine, Refusal
+from nbmem.model.message import Message
+
+# Caffe's check prints no figures, so people add their own prints before it.
+_NEEDED = Wording("<need|needs|needed|requested|allocating> <is|> {size:bytes}")
+_FREE = Wording("free <bytes|byte|memory|mem|> <is|> {size:bytes}")
+_TOTAL = Wording("total <bytes|byte|memory|mem|> <is|> {size:bytes}")
+
+
+def _with_debug_prints(message: Message, scene: Scene) -> Message:
+    prints = [wording.last(scene.before) for wording in (_NEEDED, _FREE, _TOTAL)]
+    needed, free, total = (found.figures.get("size") if found else None for found in prints)
+    return replace(message, machine=Machine(refusal=Refusal(needed, free, total)))
+
+
+def _free_on_startup(message: Message, scene: Scene) -> Message:
+    """`12.83/79.11 GiB` has one unit for both."""
+    free, _, total = scene.words["both"].partition("/")
+    sizes = {"free": to_bytes(free.strip("( \n") + "GiB"), "capacity": to_bytes(total + "GiB")}
+    known = {name: size for name, size in sizes.items() if size is not None}
+    return replace(message, facts=message.facts | known)
+
+
+def _arena(message: Message, scene: Scene) -> Message:
+    """The arena serves every provider, and its message does not say which."""
+    on_cpu = scene.mentions("cpuexecutionprovider") and not scene.mentions("cuda", "gpu")
+    return replace(message, kind="host_oom") if on_cpu else message
+
+
+_VLLM = (
+    Sign(
+        "gpu_oom",
+        "vllm",
+        "Free memory on device <cuda:{device:n} |xpu:{ordinal:n} |>{both:text} GiB) on startup",
+        "utilization ({share:word}, {requested})",
+        topic="startup-share",
+        refine=_free_on_startup,
+    ),
+    Sign("gpu_oom", "vllm", "out of memory occurred when warming up", weight=Weight.DRIVER),
+    Sign("gpu_oom", "vllm", "No available memory for the cache blocks", topic="kv-cache"),
+    Sign(
+        "gpu_oom",
+        "vllm",
+        "max seq len ({length:n}) is larger than the maximum number of tokens that can be stored",
+        "KV cache ({fits:n})",
+        topic="kv-cache",
+    ),
+    Sign(
+        "gpu_oom",
+        "vllm",
+        "max seq len ({length:n}), ({requested} KV cache is needed",
+        "available KV cache memory ({free})",
+        "maximum model length is {fits:n}",
+        topic="kv-cache",
+    ),
+)
+
+_OTHERS = (
+    Sign(
+        "gpu_oom",
+        "onnxruntime",
+        "Failed to allocate memory for requested buffer of size {requested:n}",
+        refine=_arena,
+    ),
+    Sign(
+        "gpu_oom",
+        "onnxruntime",
+        "Available memory of {left:n} is smaller than requested bytes of {requested:n}",
+        topic="pool-limit",
+        refine=_arena,
+    ),
+    Sign("gpu_oom", "paddle", "Out of memory error on GPU {device:n}"),
+    Sign(
+        "gpu_oom",
+        "paddle",
+        "Cannot allocate {requested} memory on GPU {device:n}",
+        "available memory is only {free}",
+    ),
+    Sign("host_oom", "paddle", "Fail to alloc memory of {requested:n} size"),
+    Sign(
+        "gpu_oom",
+        "caffe",
+        "Check failed: error == cudaSuccess (2 vs. 0)",
+        refine=_with_debug_prints,
+    ),
+    Sign("host_oom", "caffe", "host allocation of size {requested:n} failed"),
+    Sign(
+        "gpu_oom",
+        "kaldi",
+        "Failed to allocate a memory region of {requested}",
+        "free:{free}, used:{used}, total:{capacity}",
+    ),
+)
+
+PARSERS = (*_VLLM, *_OTHERS)

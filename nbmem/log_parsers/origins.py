@@ -1,0 +1,48 @@
+"""Who reported an error whose words are the driver's or the language's own."""
+
+from dataclasses import replace
+
+from nbmem.log_parsers.signs import Scene
+from nbmem.model.message import Message
+
+_MARKS = {
+    "pytorch": ("torch", "aten/src", "c10::"),
+    "tensorflow": (
+        "tensorflow",
+        "keras",
+        "streamexecutor",
+        "op_requires",
+        "create cudnn handle",
+        "create cublas handle",
+    ),
+    "jax": ("jaxlib", "jax.", "/jax/", "xlaruntimeerror", "jaxruntimeerror"),
+    "cupy": ("cupy", "cudaruntimeerror"),
+    "rmm": ("rmm/", "rmm::", "rmm_", "rmm failure"),
+    "thrust": ("thrust", "bad_alloc: cudaerror"),
+    "numba": ("numba", "cudaapierror", "results in"),
+    "pycuda": ("pycuda",),
+    "xgboost": ("xgboost",),
+    "onnxruntime": ("onnxruntime",),
+    "paddle": ("paddle",),
+    "caffe": ("caffe/", "caffe::", "check failed: status ==", "check failed: error =="),
+    "kaldi": ("kaldi", "cu-allocator", "cu-device", "(nnet"),
+    "nccl": ("nccl",),
+    "llama.cpp": ("ggml", "llama_"),
+    "darknet": ("darknet",),
+    "triton": ("triton error",),
+    "tensorrt": ("[trt]", "tensorrt"),
+}
+_IN_THE_SAME_MESSAGE = 40
+
+
+def attributed(message: Message, scene: Scene) -> Message:
+    """Named after the library that is mentioned closest to it, if any is."""
+    own_line = scene.after.words[:_IN_THE_SAME_MESSAGE].partition("\n")[0]
+    lead = (scene.before.words + own_line).lower().replace("\n", " ")
+    places = {origin: max(map(lead.rfind, marks)) for origin, marks in _MARKS.items()}
+    nearest = max(places, key=places.__getitem__)
+    if places[nearest] >= 0:
+        return replace(message, origin=nearest)
+    rest = scene.after.words[:400].lower()
+    later = (origin for origin, marks in _MARKS.items() if any(mark in rest for mark in marks))
+    return replace(message, origin=next(later, message.origin))

@@ -1,0 +1,60 @@
+"""What languages and their runtimes say when the OS refuses them RAM."""
+
+from dataclasses import replace
+
+from nbmem.log_parsers.origins import attributed
+from nbmem.log_parsers.signs import Scene, Sign, Weight
+from nbmem.model.message import Message
+
+
+def _bad_alloc(message: Message, scene: Scene) -> Message:
+    """A library is named only if it is the one that raised."""
+    lead = scene.before.letters[-200:]
+    is_wrapped = b"xgboosterror" in lead or b"onnxruntimeerror" in lead
+    return attributed(message, scene) if is_wrapped else message
+
+
+def _enomem(message: Message, scene: Scene) -> Message | None:
+    # The loader's small thread-local area is full, however much RAM is free.
+    if b"instatictls" in scene.after.letters[:40]:
+        return None
+    return message if scene.mentions("errno", "oserror") else replace(message, origin="linux")
+
+
+def _dev_shm(message: Message, scene: Scene) -> Message | None:
+    same_message = scene.before.words[-200:].rpartition("\n")[2] + scene.after.words[:60]
+    is_semaphore = b"semlock" in scene.before.letters[-150:]
+    return message if "/dev/shm" in same_message or is_semaphore else None
+
+
+PARSERS = (
+    Sign("host_oom", "python", "~MemoryError!", weight=Weight.LANGUAGE),
+    Sign(
+        "host_oom",
+        "python",
+        "<Errno 12|:|ENOMEM>~Cannot allocate memory",
+        topic="commit",
+        weight=Weight.LANGUAGE,
+        refine=_enomem,
+    ),
+    Sign("host_oom", "python", "The paging file is too small", topic="commit"),
+    Sign(
+        "host_oom",
+        "python",
+        "Not enough <memory resources are|storage is> available",
+        topic="commit",
+    ),
+    Sign("host_oom", "cpp", "std::bad_alloc", weight=Weight.LANGUAGE, refine=_bad_alloc),
+    Sign("host_oom", "cpp", "~bad allocation!", weight=Weight.LANGUAGE, refine=_bad_alloc),
+    Sign("host_oom", "rust", "memory allocation of {requested} failed"),
+    Sign("host_oom", "openblas", "OpenBLAS ... Memory allocation still failed", topic="commit"),
+    Sign("host_oom", "r", "cannot allocate vector of size {requested}"),
+    Sign("host_oom", "java", "java.lang.OutOfMemoryError!", topic="pool-limit"),
+    Sign(
+        "shm_exhausted",
+        "python",
+        "No space left on device",
+        weight=Weight.LANGUAGE,
+        refine=_dev_shm,
+    ),
+)

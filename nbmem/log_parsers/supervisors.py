@@ -1,0 +1,237 @@
+"""Programs that run others and kill them, or see them killed: from a shell to Kubernetes."""
+
+from dataclasses import replace
+
+from nbmem.log_parsers.signs import Scene, Sign, Weight
+from nbmem.log_parsers.wording import Wording, to_bytes
+from nbmem.model.message import Message
+from nbmem.model.sizes import KIB
+
+_POD_LIMIT = Wording(
+    "Limits: <cpu: {cpu:word}|> <ephemeral-storage: {disk:word}|> memory: {allowed:bytes}"
+)
+# Other reasons for a SIGKILL, as their letters.
+_NOT_MEMORY = (
+    *("oomkilledfalse", "livenessprobefailed", "failedliveness", "resourceephemeral"),
+    *("duetotimelimit", "duetopreemption", "scancel", "deadlineexceeded"),
+)
+
+
+def _printed(message: Message, scene: Scene, base: int = 1024, bare_unit: int = 1) -> Message:
+    """Read the sizes again, in this program's units."""
+    names = message.facts.keys() & {"process_used", "allowed"}
+    sizes = {name: to_bytes(scene.words[name], base, bare_unit) or 0 for name in names}
+    return replace(message, facts=message.facts | sizes)
+
+
+def _decimal(message: Message, scene: Scene) -> Message:
+    return _printed(message, scene, base=1000)
+
+
+def _kibibytes(message: Message, scene: Scene) -> Message:
+    return _printed(message, scene, bare_unit=KIB)
+
+
+def _for_want_of_memory(message: Message, scene: Scene) -> Message | None:
+    return None if scene.mentions(*_NOT_MEMORY) else message
+
+
+def _container(message: Message, scene: Scene) -> Message | None:
+    state = scene.after.letters[:20]
+    if b"oomkilledfalse" in state:
+        return None
+    if b"oomkilledtrue" in state:
+        return replace(message, origin="docker")
+    limit = _POD_LIMIT.first(scene.after) or _POD_LIMIT.last(scene.before)
+    allowed = limit and to_bytes(limit.words["allowed"], base=1000)
+    return replace(message, facts={"allowed": allowed}) if allowed else message
+
+
+def _status_137(message: Message, scene: Scene) -> Message | None:
+    if "more_digits" in scene.words:
+        return None
+    if scene.mentions("commandterminated", "restartcount", "kubectl", "laststate"):
+        message = _container(replace(message, origin="kubernetes"), scene) or message
+    elif scene.mentions("docker", "container"):
+        message = replace(message, origin="docker")
+    return _for_want_of_memory(message, scene)
+
+
+def _from_srun(message: Message, scene: Scene) -> Message | None:
+    return message if b"srun" in scene.lead(100).letters else None
+
+
+def _one_worker(message: Message, scene: Scene) -> Message:
+    if message.facts.get("victims", 1) == 1:
+        return message
+    return replace(
+        message, facts={n: v for n, v in message.facts.items() if n not in ("pid", "process_used")}
+    )
+
+
+def _some_killed(message: Message, scene: Scene) -> Message | None:
+    return message if message.facts.get("victims") else None
+
+
+def _node_is_full(message: Message, scene: Scene) -> Message:
+    """`11.8 / 12.3 GB` has one unit for both."""
+    used, _, total = scene.words["both"].strip("( \n").partition("/")
+    sizes = {"ram_used": to_bytes(used + "GB"), "ram_total": to_bytes(total + "GB")}
+    return replace(message, facts={name: size for name, size in sizes.items() if size})
+
+
+_DASK_FIGURES = ("Process memory: {process_used}", "Worker memory limit: {allowed}")
+
+_POOLS = (
+    Sign(
+        "oom_kill",
+        "joblib",
+        "exit codes of the workers are ... SIGKILL(-9)",
+        topic="worker-killed",
+        weight=Weight.LANGUAGE,
+    ),
+    Sign("none", "joblib", "was unexpectedly terminated", topic="silent-death"),
+    Sign(
+        "oom_kill",
+        "dask",
+        "Worker process {pid:n} was killed by signal 9",
+        topic="sigkill",
+        weight=Weight.LANGUAGE,
+    ),
+    Sign("none", "dask", "KilledWorker!", topic="silent-death"),
+    Sign("none", "python", "process pool was terminated abruptly", topic="silent-death"),
+    Sign(
+        "oom_kill",
+        "dask",
+        "<(pid={pid:n}) |>exceeded {percent:n}% memory budget",
+        topic="worker-budget",
+    ),
+    Sign(
+        "snapshot",
+        "dask",
+        "Worker is at {percent:n}% memory usage",
+        *_DASK_FIGURES,
+        topic="worker-budget",
+        refine=_decimal,
+    ),
+    Sign(
+        "snapshot",
+        "dask",
+        "memory use is high<. This may| but worker>",
+        *_DASK_FIGURES,
+        topic="worker-budget",
+        refine=_decimal,
+    ),
+    Sign(
+        "oom_kill",
+        "ray",
+        "<{victims:n} worker(s) were |>killed due to the node running low on memory",
+        "pid={pid:n}, <actual |>memory used={process_used}",
+        "was {ram_used} <used|> / {ram_total}",
+        topic="node-threshold",
+        refine=_one_worker,
+    ),
+    Sign(
+        "oom_kill",
+        "ray",
+        "{victims:n} Workers (tasks / actors) killed due to memory pressure",
+        topic="node-threshold",
+        refine=_some_killed,
+    ),
+    Sign(
+        "oom_kill",
+        "ray",
+        "% of the memory on node ... is used {both:text} GB",
+        topic="node-threshold",
+        refine=_node_is_full,
+    ),
+    Sign("shm_exhausted", "ray", "ObjectStoreFullError!"),
+)
+
+_SCHEDULERS = (
+    Sign("oom_kill", "slurm", "Detected {events:n} oom<-|_>kill event", topic="job-limit"),
+    Sign(
+        "oom_kill",
+        "slurm",
+        "<task|tasks> {first:n}<-{last:n}|>: Out Of Memory",
+        refine=_from_srun,
+        topic="job-limit",
+    ),
+    Sign(
+        "oom_kill",
+        "slurm",
+        "exceeded <virtual |>memory limit ({process_used:n} ; {allowed:n}), being killed",
+        topic="job-limit",
+        refine=_kibibytes,
+    ),
+    Sign("oom_kill", "slurm", "Exceeded <job|step> memory limit", topic="job-limit"),
+    Sign("oom_kill", "slurm", "State: OUT_OF_MEMORY", topic="job-limit"),
+    Sign("oom_kill", "slurm", "OUT_OF_ME<MORY|> 0:125", topic="job-limit"),
+    Sign("oom_kill", "lsf", "TERM_MEMLIMIT", topic="job-limit"),
+    Sign(
+        "oom_kill",
+        "pbs",
+        "job killed: <v|>mem {process_used} exceeded limit {allowed}",
+        topic="job-limit",
+    ),
+    Sign(
+        "oom_kill",
+        "kubernetes",
+        "<reason: |status |was |got |been |~>OOMKilled",
+        topic="container-limit",
+        refine=_container,
+    ),
+    Sign(
+        "oom_kill",
+        "kubernetes",
+        "The node was low on resource: memory",
+        "was using {process_used:bytes}",
+        topic="evicted",
+        refine=_decimal,
+    ),
+    Sign("oom_kill", "systemd", "<Failed with result|Result:> oom-kill", topic="container-limit"),
+    Sign("oom_kill", "systemd", "has been killed by the OOM killer", topic="container-limit"),
+    Sign("oom_kill", "systemd", "systemd-oomd killed", topic="node-threshold"),
+    Sign(
+        "oom_kill",
+        "colab",
+        "session crashed after using all available RAM",
+        topic="container-limit",
+    ),
+    Sign(
+        "oom_kill",
+        "kaggle",
+        "tried to allocate more memory than is available",
+        topic="container-limit",
+    ),
+)
+
+_SHELLS = (
+    *(
+        Sign(
+            "oom_kill",
+            "linux",
+            wording,
+            topic="sigkill",
+            weight=Weight.HINT,
+            refine=_for_want_of_memory,
+        )
+        for wording in (
+            "<^|it/s]|s/it]|/step]>Killed<: 9|> $",
+            "line {line:n}: {pid:n} Killed",
+            "zsh: killed",
+            "died with Signals.SIGKILL",
+        )
+    ),
+    Sign(
+        "oom_kill",
+        "linux",
+        "exit<ed with|ed|> <code|status|> 137<{more_digits:n}|>",
+        topic="sigkill",
+        weight=Weight.HINT,
+        refine=_status_137,
+    ),
+    Sign("none", "jupyter", "kernel <appears to have died|died|crashed>", topic="silent-death"),
+)
+
+PARSERS = (*_POOLS, *_SCHEDULERS, *_SHELLS)

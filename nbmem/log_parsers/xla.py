@@ -1,0 +1,72 @@
+"""XLA, on GPUs and TPUs, under JAX or another front end."""
+
+from dataclasses import replace
+
+from nbmem.log_parsers.signs import Scene, Sign, Weight
+from nbmem.model.message import Message
+
+
+def _front_end(message: Message, scene: Scene) -> Message:
+    if scene.mentions("jax"):
+        return replace(message, origin="jax")
+    if scene.mentions("resourceexhaustederror"):
+        return replace(message, origin="tensorflow")
+    return replace(message, origin="xla") if scene.mentions("torchxla", "jobtpuworker") else message
+
+
+PARSERS = (
+    Sign(
+        "gpu_oom",
+        "jax",
+        "Out of memory while trying to allocate {requested}",
+        "total allocation: {program}",
+        "with allocator GPU_{device:n}_bfc",
+        "on device {device:n}",
+        refine=_front_end,
+    ),
+    Sign(
+        "gpu_oom",
+        "jax",
+        "Failed to allocate request for {rounded} ({requested}) on device ordinal {device:n}",
+        refine=_front_end,
+    ),
+    Sign(
+        "gpu_oom",
+        "jax",
+        "Ran out of memory in memory space <hbm|vmem|smem>",
+        "Used {requested} of {capacity}",
+        topic="compiled-program",
+        backend="tpu",
+        refine=_front_end,
+    ),
+    Sign(
+        "gpu_oom",
+        "jax",
+        "Allocation (size={requested:n}) would exceed memory (size={capacity:n})",
+        backend="tpu",
+        refine=_front_end,
+    ),
+    Sign(
+        "gpu_oom",
+        "xla",
+        "Attempting to <reserve|allocate> {requested} ... That was not possible",
+        "There are {free} free",
+        backend="tpu",
+        refine=_front_end,
+    ),
+    # The CPU backend. CuPy's wording differs only in what follows.
+    Sign(
+        "host_oom",
+        "jax",
+        "RESOURCE_EXHAUSTED: Out of memory allocating {requested}",
+        refine=_front_end,
+    ),
+    Sign(
+        "gpu_oom",
+        "jax",
+        "EXHAUSTED: <Out of memory|Error allocating device buffer>",
+        weight=Weight.DRIVER,
+        refine=_front_end,
+    ),
+    Sign("none", "xla", "Can't reduce memory use below", topic="only-a-warning"),
+)

@@ -1,0 +1,104 @@
+"""Gathers the evidence of a death while the kernel still lives."""
+
+import os
+import re
+import select
+import time
+from collections.abc import Sequence
+
+from nbmem.model.life import Death, Identity
+from nbmem.system import deaths
+from nbmem.system.cgroups import Cgroup
+from nbmem.system.process import is_running
+
+_SURVIVED_SECONDS = 0.2
+_MAX_DUMP = 1 << 16
+
+_CELL_FRAME = r'(?:ipykernel_\d+[/\\]|ipython-input-)[^"]*", line (\d+) in <(?:module|cell line)'
+_TIMED_FRAME = r'"<timed e\w+>", line (\d+) in <module>'
+
+
+class DeathEvidence:
+    def __init__(self, identity: Identity, cgroups: Sequence[Cgroup], dumps: int | None) -> None:
+        self._identity = identity
+        self._cgroups = cgroups
+        self._dumps = dumps
+        self._exit_notice = deaths.open_exit_notice(identity.pid)
+        self._kills = deaths.count_oom_kills(cgroups)
+        self._rose_at: float | None = None
+        self._dump = ""
+        self.oom_killed_at = None if self._kills is None else 0.0
+
+    @property
+    def is_importing(self) -> bool:
+        """Whether the kernel was inside an import when it last dumped its stack."""
+        return "importlib._bootstrap" in self._dump
+
+    @property
+    def wakers(self) -> list[int]:
+        """Descriptors that become readable when there is something to see."""
+        return [item for item in (self._exit_notice, self._dumps) if item is not None]
+
+    @property
+    def is_alert(self) -> bool:
+        """Something was just killed for memory, and it is not yet clear who."""
+        return self._rose_at is not None
+
+    def saw_alive(self, now: float) -> None:
+        """A rise that the kernel outlives was a worker's or a neighbour's."""
+        kills = deaths.count_oom_kills(self._cgroups)
+        if kills != self._kills:
+            self._kills, self._rose_at, self.oom_killed_at = kills, now, now
+        elif self._rose_at is not None and now > self._rose_at + _SURVIVED_SECONDS:
+            self._rose_at = None
+
+    def read_dumps(self) -> bool:
+        """Take in what faulthandler has written, if anything, and keep its last dump."""
+        if self._dumps is None:
+            return False
+        try:
+            output = os.read(self._dumps, _MAX_DUMP)
+        except BlockingIOError:
+            return False
+        if not output:
+            self._dumps = None
+        self._dump += output.decode(errors="replace")
+        start = self._dump.find("Fatal Python error")
+        if start < 0:
+            start = max(0, self._dump.rfind("Stack (most recent call first)"))
+        self._dump = self._dump[start : start + _MAX_DUMP]
+        return bool(output)
+
+    def forget_line(self) -> None:
+        self._dump = ""
+
+    def line(self) -> int | None:
+        """The line of the cell itself, whatever it had called."""
+        lines, timed = re.findall(_CELL_FRAME, self._dump), re.findall(_TIMED_FRAME, self._dump)
+        if not lines:
+            return None
+        # `%%time` compiles the rest of its cell apart, numbered from 1.
+        return int(lines[-1]) + (int(timed[-1]) if timed and lines[-1] == "1" else 0)
+
+    def await_death(self, seconds: float) -> Death | None:
+        """None if the kernel lives on."""
+        pid, started, notice = self._identity.pid, self._identity.pid_started, self._exit_notice
+        deadline = time.monotonic() + seconds
+        while is_running(pid, started):
+            if time.monotonic() > deadline:
+                return None
+            if notice is None:
+                time.sleep(0.002)
+            else:
+                select.select([notice], [], [], 0.01)
+        status = deaths.read_wait_status(pid, started, notice)
+        kills = deaths.count_oom_kills(self._cgroups)
+        self.read_dumps()
+        crash = re.search(r"Fatal Python error: (.*)", self._dump)
+        return Death(
+            os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
+            os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else None,
+            None if kills is None else kills != self._kills or self.is_alert,
+            crash[1] if crash else None,
+            self.line() if crash else None,
+        )

@@ -35,7 +35,7 @@ def timed(call, clock=time.perf_counter):
     return clock() - start
 def find_culprits():
     now = session.current()
-    culprits.find_culprits(now, now.holders, now.history[-1])
+    culprits.find_culprits(now, now.history.latest(1)[0])
 """
 TRANSFORMER = """
 import torch

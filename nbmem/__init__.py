@@ -38,7 +38,7 @@ def history() -> History:
     from nbmem.kernel.session import current
     from nbmem.model.cells import History
 
-    return History(current().history)
+    return History(current().history.records())
 
 
 def watch() -> Watch:

@@ -2,12 +2,14 @@
 
 import importlib.metadata
 import importlib.util
+import json
 import os
 import shutil
 
 import pytest
 
-from tests.rigs.notebook import SIMGPU, Notebook
+from nbmem import faults
+from tests.rigs.notebook import FAULTS, SIMGPU, Notebook
 
 
 def has_cuda_torch():
@@ -60,6 +62,22 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def private_journals(tmp_path, monkeypatch):
     monkeypatch.setenv("NBMEM_DIR", str(tmp_path / "journals"))
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_faults(request, tmp_path):
+    """In the rig's kernels, in any other kernel that wrote a journal, and in this process."""
+    yield
+    paths = (path for path in tmp_path.glob("**/journals/*.jsonl") if path.is_file())
+    journals = (path.read_text(errors="replace") for path in paths)
+    lines = (
+        line for text in journals for line in text.split("\n")[:-1] if '"kind":"fault"' in line
+    )
+    kept = [*faults.unrecorded, *(json.loads(line)["data"] for line in lines)]
+    found = [*FAULTS, *(fault["traceback"] for fault in kept)]
+    FAULTS.clear()
+    faults.unrecorded.clear()
+    assert bool(found) == bool(request.node.get_closest_marker("faults")), "\n".join(found)
 
 
 @pytest.fixture

@@ -2,12 +2,14 @@
 
 import argparse
 import io
+import itertools
 import json
 import sys
 from typing import cast
 
 from nbmem.inquiry.explain_text import explain_outputs, explain_text
-from nbmem.inquiry.log_files import read_file
+from nbmem.inquiry.log_files import read_text
+from nbmem.inquiry.notebook_file import is_notebook, read_outputs
 from nbmem.model.errors import BadInput
 from nbmem.model.explanation import Explanation
 
@@ -16,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     if args.file in (None, "-"):
         if sys.stdin.isatty():
             print("Paste the error or the log, then press Ctrl-D.", file=sys.stderr)
-        explanation = _explain(cast(io.BufferedIOBase, sys.stdin.buffer), "standard input")
+        explanation = _explain(cast(io.BufferedReader, sys.stdin.buffer), "standard input")
     else:
         try:
             with open(args.file, "rb") as stream:
@@ -27,6 +29,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _explain(stream: io.BufferedIOBase, name: str) -> Explanation:
-    content = read_file(stream, name)
-    return explain_outputs(content) if isinstance(content, list) else explain_text(content)
+def _explain(stream: io.BufferedReader, name: str) -> Explanation:
+    chunks = read_text(stream, name)
+    text = itertools.chain([start := next(chunks)], chunks)
+    if is_notebook(name, start):
+        return explain_outputs(read_outputs(stream, text, name))
+    return explain_text(text)

@@ -17,7 +17,7 @@ from nbclient.exceptions import DeadKernelError
 from nbformat.v4 import new_code_cell, new_notebook
 
 from nbmem import __version__
-from nbmem.cli.notebook_file import NotebookFile
+from nbmem.inquiry.notebook_file import NotebookFile
 from nbmem.model.errors import BadInput
 
 _DEFAULT_KERNEL = "python3"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from nbmem.cli import progress
 from nbmem.cli.kernel import BatchKernel, CellError, KernelGone, choose_kernel, start_kernel
-from nbmem.cli.notebook_file import CodeCell, NotebookFile, read_notebook
 from nbmem.diagnosis.budgets import Needs
 from nbmem.inquiry import postmortem
+from nbmem.inquiry.notebook_file import CodeCell, NotebookFile, read_notebook
 from nbmem.inquiry.report_file import ReportFile
 from nbmem.inquiry.samples import samples_in, timeline
 from nbmem.journal.reader import JournalReader
@@ -77,7 +77,16 @@ def _report_file(name: str, notebook: Path) -> ReportFile:
 def _report(notebook: NotebookFile, state: _RunProgress, result: Run) -> Report:
     points, cells = timeline(state.samples), tuple(state.records)
     name = str(notebook.path)
-    return Report(FORMAT, name, time.time(), state.end, points, cells, state.holders, result)
+    return Report(
+        format=FORMAT,
+        notebook=name,
+        created=time.time(),
+        status=state.end,
+        timeline=points,
+        cells=cells,
+        holders=state.holders,
+        run=result,
+    )
 
 
 async def _execute(notebook: NotebookFile, kernel_name: str, wants_holders: bool) -> _RunProgress:

@@ -1,6 +1,6 @@
 """The flags under a cell. Each title is a clause that fits on the one line they share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -46,7 +46,8 @@ class CellFacts(NamedTuple):
 class _Pool:
     """RAM or one GPU, as the rules see it."""
 
-    name: str
+    gpu: int | None
+    """Its index; None for RAM."""
     kept: int
     before: int
     after: int
@@ -55,7 +56,14 @@ class _Pool:
     limit: int | None
     limit_name: str
     room: int | None
-    share_of: Callable[[Growth], int]
+    has_workers: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"GPU {self.gpu}" if self.gpu is not None else "RAM" + _where(self)
+
+    def share_of(self, growth: Growth) -> int:
+        return growth.ram if self.gpu is None else growth.gpu
 
 
 def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Finding, ...]:
@@ -65,13 +73,13 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
     for pool in _pools(record, facts.room):
         blamed = _blamed(pool, culprits or ())
         kept = pool.kept
-        if pool.name == "RAM" and culprits is not None and _loaded_gpu_code(record, facts.previous):
+        if pool.gpu is None and culprits is not None and _loaded_gpu_code(record, facts.previous):
             # CUDA's context and kernels take RAM too, so only what variables hold is the cell's.
             kept = min(kept, sum(growth.ram for growth in culprits))
-        runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.name == pool.name]
-        whole = _against_the_limit(pool, facts) if pool.name == "RAM" else pool
+        runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.gpu == pool.gpu]
+        whole = _against_the_limit(pool, facts) if pool.gpu is None else pool
         # A training step leaves malloc tens of MiB more or less each time, with no leak.
-        is_unheld = pool.name == "RAM" and culprits is not None and not blamed
+        is_unheld = pool.gpu is None and culprits is not None and not blamed
         findings += [
             _grows_on_rerun(runs, limits, blamed, facts.left_in_malloc if is_unheld else 0),
             _grew(pool, kept, limits, blamed),
@@ -84,16 +92,15 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
 def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
     ram = record.ram
     yield _Pool(
-        "RAM",
-        ram.kept,
-        ram.before + ram.imports + ram.mapped_files,
-        ram.after,
-        ram.peak,
-        ram.peak_exact,
-        room.limit,
-        LIMIT_NAMES[room.source],
-        room.available,
-        lambda growth: growth.ram,
+        gpu=None,
+        kept=ram.kept,
+        before=ram.before + ram.imports + ram.mapped_files,
+        after=ram.after,
+        peak=ram.peak,
+        is_peak_exact=ram.peak_exact,
+        limit=room.limit,
+        limit_name=LIMIT_NAMES[room.source],
+        room=room.available,
     )
     for gpu in record.gpus:
         if gpu.before is None or gpu.after is None or gpu.peak is None:
@@ -104,16 +111,15 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
         )
         cached = (gpu.reserved or 0) - (gpu.allocated or 0)
         yield _Pool(
-            f"GPU {gpu.index}",
-            gpu.after - gpu.before - context,
-            gpu.before + context,
-            gpu.after,
-            gpu.peak,
-            gpu.peak_exact,
-            room.limit if gpu.unified else gpu.capacity,
-            "the card",
-            None if gpu.device_free is None or cached < 0 else gpu.device_free + cached,
-            lambda growth: growth.gpu,
+            gpu=gpu.index,
+            kept=gpu.after - gpu.before - context,
+            before=gpu.before + context,
+            after=gpu.after,
+            peak=gpu.peak,
+            is_peak_exact=gpu.peak_exact,
+            limit=room.limit if gpu.unified else gpu.capacity,
+            limit_name="the card",
+            room=None if gpu.device_free is None or cached < 0 else gpu.device_free + cached,
         )
 
 
@@ -123,7 +129,7 @@ def _against_the_limit(pool: _Pool, facts: CellFacts) -> _Pool:
     if tree_peak >= pool.peak + _NOISE:
         pool = replace(
             pool,
-            name="RAM with workers",
+            has_workers=True,
             kept=pool.kept + after - before,
             before=pool.before + before,
             after=pool.after + after,
@@ -157,7 +163,11 @@ def _blamed(pool: _Pool, culprits: Sequence[Growth]) -> list[Holder]:
 
 
 def _on(pool: _Pool) -> str:
-    return f" on {pool.name}" if pool.name.startswith("GPU") else ""
+    return "" if pool.gpu is None else f" on {pool.name}"
+
+
+def _where(pool: _Pool) -> str:
+    return " with workers" if pool.has_workers else _on(pool)
 
 
 def _names(holders: Sequence[Holder]) -> str:
@@ -199,12 +209,11 @@ def _spiked(pool: _Pool, limits: Thresholds) -> Finding | None:
     excess = pool.peak - max(pool.before, pool.after)
     if excess < max(_bytes(limits.spike_size, pool), pool.kept):
         return None
-    where = _on(pool) or pool.name.removeprefix("RAM")
     at_least = "" if pool.is_peak_exact else "at least "
     share = f", {pool.peak / pool.limit:.0%} of {pool.limit_name}" if pool.limit else ""
     return Finding(
         "spiked",
-        f"peaked at {at_least}{format_size(pool.peak)}{where}{share}",
+        f"peaked at {at_least}{format_size(pool.peak)}{_where(pool)}{share}",
         (_course(pool), f"{format_size(excess)} was needed only while the cell ran."),
         (Remedy("Find the line: start the cell with `%%memwatch --lines`."),),
         "info",

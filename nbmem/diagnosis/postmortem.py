@@ -38,24 +38,26 @@ def examine(moments: LastMoments) -> PostMortem:
     # A line noted when RAM was short says nothing about a death of another kind.
     line = moments.line if cause == "oom_kill" else death.line
     return PostMortem(
-        cause,
-        certainty,
-        _title(cause, certainty) + _place(moments, line),
-        moments.time,
-        moments.identity.notebook,
-        number and int(number),
-        cell.execution_count if cell else None,
-        cell.cell_id if cell else None,
-        cell.source if cell else None,
-        line if cell else None,
-        ram.used if ram else None,
-        ram.workers if ram else None,
-        ram.limit if ram else None,
-        ram.limit_source if ram else None,
-        _largest_in_ram(moments)[:5],
-        tuple(Point(round(at - moments.time, 3), sample.tree) for at, sample in moments.samples),
-        (_finding(cause, moments, ram, _signal_name(number)),),
-        _damage_notes(moments.damaged_entries),
+        cause=cause,
+        certainty=certainty,
+        title=_title(cause, certainty) + _place(moments, line),
+        time=moments.time,
+        notebook=moments.identity.notebook,
+        signal=number and int(number),
+        execution_count=cell.execution_count if cell else None,
+        cell_id=cell.cell_id if cell else None,
+        source=cell.source if cell else None,
+        line=line if cell else None,
+        ram=ram.used if ram else None,
+        workers=ram.workers if ram else None,
+        limit=ram.limit if ram else None,
+        limit_source=ram.limit_source if ram else None,
+        holders=_largest_in_ram(moments)[:5],
+        timeline=tuple(
+            Point(round(at - moments.time, 3), sample.tree) for at, sample in moments.samples
+        ),
+        findings=(_finding(cause, moments, ram, _signal_name(number)),),
+        notes=_damage_notes(moments.damaged_entries),
     )
 
 

@@ -5,13 +5,9 @@ from dataclasses import dataclass
 
 from nbmem.model.explanation import Division
 from nbmem.model.findings import Role, Slice
+from nbmem.model.frameworks import Framework
 from nbmem.model.gpus import Gpu
 from nbmem.model.sizes import MIB, format_size
-
-PREALLOCATION_SETTINGS = {
-    "JAX": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
-    "TensorFlow": ("TF_FORCE_GPU_ALLOW_GROWTH", "true"),
-}
 
 _WORTH_A_NOTE = 100 * MIB
 
@@ -95,16 +91,16 @@ def ram_notes(facts: RamFacts) -> list[str]:
     return notes
 
 
-def gpu_notes(gpu: Gpu, preallocators: Sequence[str]) -> list[str]:
+def gpu_notes(gpu: Gpu, preallocators: Sequence[Framework]) -> list[str]:
     cached = (gpu.reserved or 0) - (gpu.allocated or 0)
     outside = (gpu.process or 0) - max(gpu.reserved or 0, gpu.allocated or 0)
     if max(cached, outside) <= (gpu.capacity or 0) / 4:
         return []
     return [
-        f"{name} takes most of GPU {gpu.index} at first use, and keeps it until a restart. That is "
-        f"preallocation, not a leak: with `{'='.join(PREALLOCATION_SETTINGS[name])}` set before it "
-        "starts, it takes only what it needs."
-        for name in preallocators
+        f"{library.name} takes most of GPU {gpu.index} at first use, and keeps it until a restart. "
+        f"That is preallocation, not a leak: with `{'='.join(library.preallocation or ())}` set "
+        "before it starts, it takes only what it needs."
+        for library in preallocators
     ]
 
 

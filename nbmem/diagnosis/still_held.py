@@ -1,6 +1,5 @@
 """A name was deleted, and its memory stayed."""
 
-import re
 from collections.abc import Sequence
 
 from nbmem.model.findings import Finding, Remedy
@@ -50,10 +49,10 @@ def _remedies(holders: Sequence[Holder], size: int) -> list[Remedy]:
     if "figure" in kinds:
         remedies.append(Remedy("Close pyplot's figures.", action="free --figures"))
     for holder in variables[:_LISTED]:
-        if holder.description.endswith("a view"):
+        if holder.is_view:
             text = f"{holder.label} is a view of it. A copy keeps only its own part."
             remedies.append(Remedy(text, f"{holder.name} = {holder.name}.copy()"))
-    if roots := dict.fromkeys(re.split(r"[.\[]", holder.name)[0] for holder in variables):
+    if roots := dict.fromkeys(holder.variable for holder in variables if holder.variable):
         text = f"Delete {in_words(map(as_label, roots))} too, if you are done with all of it."
         remedies.append(Remedy(text, f"%nbmem free {' '.join(roots)}"))
     return remedies

@@ -1,7 +1,8 @@
 """Each library's memory counters and cache release.
 
 An adapter looks only at a library that the user has already imported and started. It never imports
-one, initialises a device or resets a counter. A new adapter is one file and one line below.
+one, initialises a device or resets a counter. A new one is a file here, and an entry in
+`model/frameworks.py`.
 """
 
 import importlib
@@ -10,20 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Protocol, cast
 
+from nbmem.faults import FaultBoundary
+from nbmem.model.frameworks import FRAMEWORKS, Framework
 from nbmem.model.gpus import Device, PoolReading
 
 Release = tuple[str, Callable[[], object]]
 
-_ADAPTERS = {
-    "torch": "pytorch",
-    "tensorflow": "tensorflow",
-    "jax": "jax",
-    "cupy": "cupy",
-    "pyarrow": "arrow",
-}
-
-faults: dict[str, str] = {}
-"""Errors of adapters, until the hooks take them to report."""
+_ADAPTERS = {framework.packages[0]: key for key, framework in FRAMEWORKS.items()}
+_ADAPTERS["pyarrow"] = "arrow"
 
 _loaded: dict[str, "Adapter"] = {}
 
@@ -35,18 +30,24 @@ class Adapter(Protocol):
 
 
 def read_pools() -> tuple[PoolReading, ...]:
+    if sys.modules.keys().isdisjoint(_ADAPTERS):
+        return ()
     pools: list[PoolReading] = []
     for name, adapter, library in _active():
-        try:
+        with FaultBoundary(f"reading {name}'s counters"):  # one's fault must not blind the rest
             pools += adapter.read_pools(library)
-        except Exception as error:  # noqa: BLE001 (one library's fault must not blind the rest)
-            faults.setdefault(name, f"{type(error).__name__}: {error}")
     return tuple(pools)
 
 
 def cache_releases() -> list[Release]:
     """A label and a call for each cache. A call may raise, as after a device-side assert."""
     return [item for _, adapter, library in _active() for item in adapter.cache_releases(library)]
+
+
+def preallocators() -> list[Framework]:
+    """Those that are loaded, and take most of a GPU at first use."""
+    loaded = (item for item in FRAMEWORKS.values() if item.packages[0] in sys.modules)
+    return [framework for framework in loaded if framework.preallocation]
 
 
 def device(backend: str, ordinal: int) -> Device | None:

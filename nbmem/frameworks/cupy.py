@@ -15,7 +15,7 @@ def read_pools(cupy: ModuleType) -> list[PoolReading]:
             used, total = pool.used_bytes(), pool.total_bytes()
         if total or ordinal in _ever_used:
             _ever_used.add(ordinal)
-            readings.append(PoolReading("CuPy", cuda_driver.device(ordinal), used, total))
+            readings.append(PoolReading("cupy", cuda_driver.device(ordinal), used, total))
     return readings
 
 

@@ -15,7 +15,7 @@ def read_pools(jax: ModuleType) -> list[PoolReading]:
         return []
     return [
         PoolReading(
-            "JAX",
+            "jax",
             _device(device, stats),
             stats["bytes_in_use"],
             stats.get("pool_bytes"),

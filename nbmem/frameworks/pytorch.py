@@ -20,13 +20,13 @@ def read_pools(torch: ModuleType) -> list[PoolReading]:
                 # cudaMallocAsync keeps no running total.
                 ever = live["allocated"] if live["allocated"] >= live["peak"] else None
                 figures = live["current"], reserved["current"], live["peak"], ever
-                pools.append(PoolReading("PyTorch", _device(torch, backend, ordinal), *figures))
+                pools.append(PoolReading("pytorch", _device(torch, backend, ordinal), *figures))
     if _uses_metal(torch):
         mps = torch.mps
         capacity = mps.recommended_max_memory() if hasattr(mps, "recommended_max_memory") else None
         device = Device("mps", 0, name="Apple GPU", capacity=capacity)
         allocated, driver = mps.current_allocated_memory(), mps.driver_allocated_memory()
-        pools.append(PoolReading("PyTorch", device, allocated, driver))
+        pools.append(PoolReading("pytorch", device, allocated, driver))
     return pools
 
 

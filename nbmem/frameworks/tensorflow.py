@@ -20,7 +20,7 @@ def read_pools(tensorflow: ModuleType) -> list[PoolReading]:
         device = cuda_driver.device(int(physical.name.rpartition(":")[2]))
         peak = infos[0]["peak"] if len(infos) == 1 else None
         readings.append(
-            PoolReading("TensorFlow", device, sum(info["current"] for info in infos), None, peak)
+            PoolReading("tensorflow", device, sum(info["current"] for info in infos), None, peak)
         )
     return readings
 

@@ -22,6 +22,11 @@ def describe(value: object, layouts: Layouts) -> str:
     return f"{name} of {length:,} {kinds.pop() if len(kinds) == 1 else 'items'}"
 
 
+def is_view(value: object, layouts: Layouts) -> bool:
+    reader = layouts.of(value).reader
+    return bool(reader and reader.is_view and reader.is_view(value))
+
+
 def length_of(value: object) -> int | None:
     base = _container_base(value)
     return None if base is None else int(base.__len__(value))

@@ -1,6 +1,7 @@
 """How each type is measured and looked into."""
 
 import collections
+import contextlib
 import enum
 import functools
 import gc
@@ -13,7 +14,7 @@ from typing import Any
 
 from nbmem.heap import finalizers, libraries, safe_iteration
 from nbmem.heap.modules import is_library_file
-from nbmem.heap.parts import WIDE, Buffer, TypeReader, WideContainer
+from nbmem.heap.parts import WIDE, Buffer, TypeReader, Unread, WideContainer
 from nbmem.heap.safe_inspect import attributes, class_dict, class_flags, is_a, module_of, mro
 from nbmem.model.holders import Family
 
@@ -27,6 +28,7 @@ class Kind(enum.Enum):
     """Is looked up by identity, whatever its reference count says."""
     BUFFER = enum.auto()
     WIDE = enum.auto()
+    UNREAD = enum.auto()
 
 
 CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, collections.deque)
@@ -54,7 +56,8 @@ class Layouts(dict[int, Layout]):
     """By the id of the type, since hashing a type would run its metaclass."""
 
     def __init__(self) -> None:
-        super().__init__({id(Buffer): Layout(Kind.BUFFER), id(WideContainer): Layout(Kind.WIDE)})
+        parts = {Buffer: Kind.BUFFER, WideContainer: Kind.WIDE, Unread: Kind.UNREAD}
+        super().__init__({id(part): Layout(kind) for part, kind in parts.items()})
 
     def of(self, value: object) -> Layout:
         key = id(type(value))
@@ -98,8 +101,11 @@ def _layout_of(example: object) -> Layout:
 
 def _built_in_sizeof(example: object) -> Callable[[Any], int]:
     methods = (class_dict(base).get("__sizeof__") for base in mro(type(example)))
-    native = (method for method in methods if type(method) is types.MethodDescriptorType)
-    return next(method for method in native if type(libraries.attempt(method, example)) is int)
+    for method in (method for method in methods if type(method) is types.MethodDescriptorType):
+        with contextlib.suppress(TypeError, ValueError, AttributeError):  # it is half built
+            method(example)
+            return method
+    return object.__sizeof__
 
 
 def _overhead(example: object) -> int:
@@ -150,5 +156,6 @@ def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: ob
 def _library_contents(reader: TypeReader, value: object) -> list[Any]:
     found = gc.get_referents(value)
     if reader.contents:
-        found += libraries.attempt(reader.contents, value) or ()
+        contents = libraries.attempt(reader.contents, value)
+        found += [Unread()] if contents is None else contents
     return found

@@ -9,7 +9,7 @@ from nbmem.heap.graph import Graph
 from nbmem.heap.parts import Root
 from nbmem.heap.safe_inspect import class_name
 from nbmem.heap.walk import Node, Walk
-from nbmem.model.holders import HOLDER_KINDS, Family, HolderKind
+from nbmem.model.holders import HOLDER_KINDS, Family
 from nbmem.model.sizes import KIB, MIB
 from nbmem.model.tally import Tally
 
@@ -23,14 +23,11 @@ _UNLISTED = 1
 class Account:
     """One holder. It has no reference to the object."""
 
-    name: str
-    kind: HolderKind
-    group: str
-    """The name of its root, or of its roots together."""
+    root: Root
+    """The largest of its roots, without its value."""
     family: Family
     description: str
     items: int | None
-    execution_count: int | None
     identity: int
     bit: int
     owned: Tally = field(default_factory=Tally)
@@ -43,6 +40,13 @@ class Account:
     estimated: bool = False
     is_cut_short: bool = False
     """Time ran out before all of it was seen."""
+    is_unread: bool = False
+    """It has an object that could not be measured."""
+
+    def __post_init__(self) -> None:
+        self.name, self.kind = self.root.name, self.root.kind
+        self.execution_count = self.root.execution_count
+        self.group = self.root.group or self.name
 
 
 class HolderLedger:
@@ -75,7 +79,9 @@ class HolderLedger:
         for mask, pool in self._pools.items():
             is_estimate = any(map(graph.is_estimate, members[mask]))
             is_cut_short = any(graph.nodes[number].is_cut_short for number in members[mask])
+            is_unread = any(graph.nodes[number].is_unread for number in members[mask])
             for account in sharers[mask]:
+                account.is_unread |= is_unread
                 account.is_cut_short |= is_cut_short
                 account.reach.update(pool)
                 account.estimated |= is_estimate
@@ -132,7 +138,12 @@ def _open_accounts(
     for root, node in walk.roots:
         if root.is_library and (node.number in bits or weights[node.number] < _LARGE_GLOBAL):
             bits[node.number] |= _UNLISTED
-        elif node.edges or node.is_cut_short or weights[node.number] >= _WORTH_LISTING:
+        elif (
+            node.edges
+            or node.is_cut_short
+            or node.is_unread
+            or weights[node.number] >= _WORTH_LISTING
+        ):
             groups[root.group or root.name].append((root, node))
             bits[node.number] |= 0
     if most and len(groups) > most:
@@ -143,14 +154,12 @@ def _open_accounts(
             for _, node in groups.pop(name):
                 bits[node.number] |= _UNLISTED
     accounts: list[Account] = []
-    for group, roots in groups.items():
+    for roots in groups.values():
         root, _ = max(roots, key=lambda entry: weights[entry[1].number])
         layout, bit = walk.layouts.of(root.value), 2 << len(accounts)
         description, items = describe(root.value, walk.layouts), length_of(root.value)
-        whence = root.execution_count, id(root.value), bit
-        accounts.append(
-            Account(root.name, root.kind, group, layout.family, description, items, *whence)
-        )
+        bare = root._replace(value=None)
+        accounts.append(Account(bare, layout.family, description, items, id(root.value), bit))
         for _, node in roots:
             bits[node.number] |= bit
     return accounts, bits
@@ -190,4 +199,5 @@ def _owner(pool: Tally, sharers: list[Account], reaches: dict[Account, int]) -> 
 
 
 def _is_worth_listing(account: Account) -> bool:
-    return account.reach.gpu > 0 or account.reach.ram + account.reach.absent >= _WORTH_LISTING
+    reach = account.reach
+    return account.is_unread or reach.gpu > 0 or reach.ram + reach.absent >= _WORTH_LISTING

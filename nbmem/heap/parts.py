@@ -22,6 +22,10 @@ class Root(NamedTuple):
     """Names the holder when several roots are dropped together, like the locals of one error."""
     is_library: bool = False
     """One of thousands, which is listed only if it is large."""
+    variable: str | None = None
+    """The bare name, where `name` is a phrase: of a local, or of a global that `%run` keeps."""
+    error: int | None = None
+    """The id of the error that keeps it."""
 
 
 class Buffer(NamedTuple):
@@ -49,6 +53,10 @@ class WideContainer(NamedTuple):
     """The member at a position, where the container can seek."""
 
 
+class Unread:
+    """Stands for the contents of an object that its reader failed on."""
+
+
 @dataclass(frozen=True)
 class TypeReader:
     """How to look into one of a library's types, subclasses included, without running theirs."""
@@ -61,5 +69,6 @@ class TypeReader:
     """A quick idea of its size, to find a large one among millions."""
     shape: Callable[[Any], tuple[int, ...]] | None = None
     family: Family = "array"
+    is_view: Callable[[Any], bool] | None = None
     identity: Literal["object", "wrapper"] = "object"
     """A wrapper is made on demand, so its reference count does not show that it is shared."""

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbmem.heap.access_paths import spell
-from nbmem.heap.describe import describe, length_of
+from nbmem.heap.describe import describe, is_view, length_of
 from nbmem.heap.graph import Graph
 from nbmem.heap.layouts import Kind, Layout
 from nbmem.heap.parts import Root
 from nbmem.heap.walk import Key, Node, Trail, Walk
-from nbmem.model.holders import HolderKind
 from nbmem.model.sizes import KIB
 from nbmem.model.tally import RAM, Tally
 
@@ -38,15 +37,15 @@ class Marks(NamedTuple):
 @dataclass(frozen=True)
 class Path:
     name: str
-    root: str
-    kind: HolderKind
-    execution_count: int | None
+    root: Root
+    """Without its value."""
     description: str
     items: int | None
     holds: Tally
     alone: Tally
     estimated: bool
     is_cut_short: bool
+    is_view: bool
 
 
 class Search(NamedTuple):
@@ -151,12 +150,19 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
         holds = graph.tally(numbers)
         if whole in reached or holds.size >= least:
             alone = graph.tally(number for number in numbers if holders[number] == 1).returnable()
-            whence = root.name, root.kind, root.execution_count
-            what = describe(end, walk.layouts), length_of(end)
-            is_estimate = any(map(graph.is_estimate, numbers))
             is_partial = marks.is_cut_short or marks.is_sampled or walk.was_thinned
-            is_cut_short = walk.is_cut_short or (is_partial and whole not in reached)
-            paths.append(Path(name, *whence, *what, holds, alone, is_estimate, is_cut_short))
+            path = Path(
+                name=name,
+                root=root._replace(value=None),
+                description=describe(end, walk.layouts),
+                items=length_of(end),
+                holds=holds,
+                alone=alone,
+                estimated=any(map(graph.is_estimate, numbers)),
+                is_cut_short=walk.is_cut_short or (is_partial and whole not in reached),
+                is_view=is_view(end, walk.layouts),
+            )
+            paths.append(path)
     paths.sort(key=lambda path: -round(path.holds.size / _WORTH_A_PATH))
     return Search(paths, walk.is_cut_short or walk.was_thinned, walk.has_seen_libraries)
 

@@ -54,6 +54,7 @@ class Node:
     sightings: int = 1
     stands_for: float = 1
     is_cut_short: bool = False
+    is_unread: bool = False
 
 
 _Queue = deque[tuple[object, Node, Trail]]
@@ -203,6 +204,8 @@ class Walk:
                 continue
             elif kind is Kind.WIDE:
                 self._unfinished.append(_Waiting(child, node, trail))
+            elif kind is Kind.UNREAD:
+                node.is_unread = True
             elif kind is Kind.BUFFER:
                 self._link(node, self._node_of_buffer(child, node), trail)
             elif target := self._node_of(child, node, references, queue):

@@ -77,16 +77,16 @@ class Doctor:
             self._gaps.append(Gap("The probe found no GPU that CUDA can use."))
         largest = sorted(census.processes.values(), key=lambda p: p.anonymous or 0, reverse=True)
         return Checkup(
-            examine(machine),
-            ", ".join([_software(), *environment]),
-            memory,
-            tuple(ram_account(machine, memory, self._known_processes(census))),
-            ram,
-            self._limit_from(ram, limits),
-            machine.shm,
-            tuple(largest[:_LARGEST]),
-            _checked(self.kernel.status.gpus if self.kernel else (), machine),
-            (*self._gaps, *_gaps_of(machine, environment)),
+            findings=examine(machine),
+            environment=", ".join([_software(), *environment]),
+            host=memory,
+            account=tuple(ram_account(machine, memory, self._known_processes(census))),
+            ram=ram,
+            limit_from=self._limit_from(ram, limits),
+            shm=machine.shm,
+            processes=tuple(largest[:_LARGEST]),
+            gpus=_checked(self.kernel.status.gpus if self.kernel else (), machine),
+            gaps=(*self._gaps, *_gaps_of(machine, environment)),
         )
 
     def _ram(self, limits: Limits, census: Census) -> Ram:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nbmem import log_parsers
 from nbmem.diagnosis.from_log.explanation import explain_message
-from nbmem.inquiry.log_files import CellOutput
+from nbmem.inquiry.notebook_file import CellOutput
 from nbmem.model.explanation import Explanation
 
 

@@ -11,8 +11,7 @@ from nbmem.journal.entries import FORMAT
 from nbmem.journal.reader import Header, needs_newer_nbmem, read_header
 from nbmem.model.life import Identity
 from nbmem.model.postmortem import PostMortem
-from nbmem.system.deaths import machine_id
-from nbmem.system.process import is_running
+from nbmem.system.backends import backend, is_running
 
 _SILENT_SECONDS = 50  # three of the watchdog's heartbeats
 _WITNESS_SECONDS = 1.0
@@ -20,7 +19,7 @@ _WITNESS_SECONDS = 1.0
 
 def is_alive(path: Path, identity: Identity) -> bool:
     """Whether the journal's kernel still runs. Another machine's is judged by its heartbeat."""
-    if identity.machine == machine_id():
+    if identity.machine == backend.machine_id():
         return is_running(identity.pid, identity.pid_started)
     last = last_entry(path)
     if last is None or last.kind in ("death", "end"):

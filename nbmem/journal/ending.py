@@ -42,12 +42,12 @@ def last_moments(path: Path) -> LastMoments | None:
             latest.pop("line", None)
     data = {kind: entry.data for kind, entry in latest.items()}
     return LastMoments(
-        identity,
-        max((entry.time for entry in latest.values()), default=0),
-        Death.from_dict(data["death"]) if "death" in data else None,
-        RunningCell.from_dict(data["start"]) if "start" in data else None,
-        data.get("line"),
-        tuple((sample.time, Ram.from_dict(sample.data["ram"])) for sample in samples),
-        tuple(map(Holder.from_dict, data.get("holders", ()))),
-        invalid + reader.torn_lines,
+        identity=identity,
+        time=max((entry.time for entry in latest.values()), default=0),
+        death=Death.from_dict(data["death"]) if "death" in data else None,
+        cell=RunningCell.from_dict(data["start"]) if "start" in data else None,
+        line=data.get("line"),
+        samples=tuple((sample.time, Ram.from_dict(sample.data["ram"])) for sample in samples),
+        holders=tuple(map(Holder.from_dict, data.get("holders", ()))),
+        damaged_entries=invalid + reader.torn_lines,
     )

@@ -15,6 +15,7 @@ Kind = Literal[
     "explanation",
     "warning",
     "kill",
+    "fault",
     "line",
     "death",
     "end",

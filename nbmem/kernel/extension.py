@@ -1,13 +1,13 @@
 """`%load_ext nbmem`, and undoing it."""
 
 import atexit
+from collections.abc import Sequence
 from typing import Any
 
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.kernel.hooks import tracker
 from nbmem.kernel.hooks.greeting import greet
-from nbmem.kernel.hooks.tracker import Tracker
 from nbmem.kernel.interface import magics
-from nbmem.kernel.session import Session, current
+from nbmem.kernel.session import current
 
 _is_loaded = False
 _has_greeted = False
@@ -29,17 +29,18 @@ def load(shell: Any) -> None:
     if not _has_greeted:
         _has_greeted = True
         greet(session, shell)
-    start_tracking(session)
+    session.show_buttons = _show_buttons
+    tracker.start(session)
 
 
 def unload() -> None:
     global _is_loaded
     session = current()
-    shell: Any = session.shell
+    shell = session.shell
     if not _is_loaded:
         return
     _is_loaded = False
-    stop_tracking(session)
+    tracker.stop()
     atexit.unregister(_say_goodbye)
     shell.unobserve(_say_goodbye, "exit_now")
     shell.configurables[:] = [
@@ -56,20 +57,10 @@ def unload() -> None:
             table.pop(name, None)
 
 
-def start_tracking(session: Session, for_one_cell: bool = False) -> None:
-    if session.tracker is None and session.shell:
-        with FaultBoundary("preparing to look for holders"):
-            from nbmem.kernel.holders.state import HolderState
+def _show_buttons(actions: Sequence[str]) -> None:
+    from nbmem.kernel.interface import buttons
 
-            session.holders = session.holders or HolderState(session)
-        tracker = Tracker(session, session.shell, for_one_cell)
-        tracker.start()
-        tracker.adopt_running_cell()
-
-
-def stop_tracking(session: Session) -> None:
-    if session.tracker:
-        session.tracker.stop()
+    buttons.show(current(), actions)
 
 
 def _say_goodbye(change: object = None) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nbmem.model.life import Identity
-from nbmem.system.deaths import machine_id
-from nbmem.system.process import read_stat
+from nbmem.system.backends import backend
 
 
 def cell_id(shell: Any, info: Any) -> str | None:
@@ -29,16 +28,16 @@ def has_widgets(shell: Any) -> bool:
 
 
 def identity(shell: Any) -> Identity:
-    stat = read_stat(os.getpid())
+    stat = backend.read_stat(os.getpid())
     notebook = _notebook(shell)
     return Identity(
-        os.getpid(),
-        stat.started if stat else None,
-        machine_id(),
-        _kernel_id(),
-        notebook,
-        _inode(notebook),
-        getattr(shell, "starting_dir", None),
+        pid=os.getpid(),
+        pid_started=stat.started if stat else None,
+        machine=backend.machine_id(),
+        kernel_id=_kernel_id(),
+        notebook=notebook,
+        notebook_inode=_inode(notebook),
+        folder=getattr(shell, "starting_dir", None),
     )
 
 

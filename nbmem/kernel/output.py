@@ -19,10 +19,8 @@ def show(session: Session, value: object, actions: Iterable[str] = ()) -> None:
         bundle["text/html"] = render.to_html(value)
     display(bundle, raw=True)
     actions = [*_actions(getattr(value, "findings", ())), *actions]
-    if actions and is_rich and session.settings.show_buttons:
-        from nbmem.kernel.interface import buttons
-
-        buttons.show(session, list(dict.fromkeys(actions)))
+    if actions and is_rich and session.settings.show_buttons and session.show_buttons:
+        session.show_buttons(list(dict.fromkeys(actions)))
 
 
 def show_flags(session: Session, flags: Sequence[Finding], buttons: bool = True) -> None:

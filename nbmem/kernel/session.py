@@ -1,44 +1,36 @@
 """nbmem's state in one process. Scripts have one too, without a shell."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbmem.journal import store
+from nbmem.journal.entries import Kind
 from nbmem.kernel import front_end
+from nbmem.kernel.measuring.cell_log import CellLog
 from nbmem.kernel.measuring.link import Link
 from nbmem.kernel.measuring.meter import SpanMeter
 from nbmem.kernel.settings import NbMem
 from nbmem.model.gpus import DriverReading, combine
+from nbmem.model.life import Identity
 from nbmem.model.readings import ProcessMemory, Ram, Status
 from nbmem.model.sizes import parse_size
+from nbmem.system.backends import backend
 from nbmem.system.limits import Limits
 from nbmem.watchdog import protocol
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
-    from IPython.core.interactiveshell import InteractiveShell
-
-    from nbmem.journal.entries import Kind
-    from nbmem.kernel.holders.state import HolderState
-    from nbmem.kernel.hooks.tracker import Tracker
-    from nbmem.model.cells import CellRecord
     from nbmem.model.explanation import Explanation
-    from nbmem.model.life import Identity
     from nbmem.model.postmortem import PostMortem
-    from nbmem.model.value import Shown
 
 _PATIENCE = 3.0  # for a command that the user is waiting for
 
-_session: Session | None = None
+_session: "Session | None" = None
 
 
 class Session:
@@ -51,17 +43,17 @@ class Session:
         self.settings.observe(self._apply_ram_limit, "ram_limit")
         self.link = Link()
         self.meter = SpanMeter(self.link, self.settings)
-        self.history: deque[CellRecord] = deque()
+        self.history = CellLog()
         self.last_explanation: Explanation | None = None
-        self.holders: HolderState | None = None
-        self.tracker: Tracker | None = None
-        """Set while cells are tracked."""
+        self.is_tracking = False
+        self.show_buttons: Callable[[Sequence[str]], None] | None = None
+        """Set by the interface, which knows what buttons do."""
 
     @property
-    def shell(self) -> InteractiveShell | None:
+    def shell(self) -> Any:
+        """IPython's shell; None in a script."""
         ipython = sys.modules.get("IPython")
-        shell: InteractiveShell | None = ipython.get_ipython() if ipython else None
-        return shell
+        return ipython.get_ipython() if ipython else None
 
     @cached_property
     def identity(self) -> Identity:
@@ -86,7 +78,7 @@ class Session:
         notes = []
         if answer is None:
             notes.append("The watchdog does not answer: workers and the GPU driver are not shown.")
-        if sys.platform != "linux":
+        if not backend.has_guard:
             notes.append("Exact peaks, container limits and the guard need Linux.")
         gpus = combine(answer.cards if answer else (), self.meter.read_pools())
         return Status(ram, gpus, tuple(notes))
@@ -101,10 +93,10 @@ class Session:
         try:
             yield
         finally:
-            if is_borrowed and self.shell and not self.tracker:
+            if is_borrowed and self.shell and not self.is_tracking:
                 self.link.stop()
 
-    def postmortem(self) -> PostMortem | None:
+    def postmortem(self) -> "PostMortem | None":
         from nbmem.inquiry import postmortem
 
         return postmortem.of_predecessor(self.identity)
@@ -113,11 +105,6 @@ class Session:
         """Put a value, or a sequence of them, in the journal."""
         is_sequence = isinstance(value, (tuple, list))
         self.link.send(protocol.Publish(kind, tuple(value) if is_sequence else value))
-
-    def show(self, value: Shown) -> None:
-        from nbmem.kernel import output
-
-        output.show(self, value)
 
     def _apply_ram_limit(self, change: object = None) -> None:
         self.limits.set_ram_limit(None)  # a percentage is of the other limits
@@ -138,8 +125,6 @@ def _forget_in_child() -> None:
     global _session
     if _session:
         _session.link.abandon()
-        if _session.tracker:
-            _session.tracker.stop()
         _session.meter.close()
         _session = None
 

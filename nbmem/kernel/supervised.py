@@ -9,20 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbmem.kernel import extension
-from nbmem.kernel.hooks.tracker import Tracker
+from nbmem.kernel.hooks import tracker
 from nbmem.kernel.interface import reporting
 from nbmem.kernel.measuring.meter import Span
 from nbmem.kernel.session import current
-from nbmem.model.cells import CellRecord
-from nbmem.model.life import RunningCell
+from nbmem.model.cells import build_record
 
 
 class _Start(NamedTuple):
     time: float
     span: Span
-    tracker: Tracker | None
-    previous: CellRecord | None
+    tracker: tracker.Tracker | None
+    cells_logged: int
 
 
 _start: _Start | None = None
@@ -35,8 +33,7 @@ def answer(question: str, file: str) -> None:
 
 def _begin() -> dict[str, Any]:
     session = current()
-    shell: Any = session.shell
-    shell.extension_manager.load_extension("nbmem")
+    session.shell.extension_manager.load_extension("nbmem")
     status = session.status()
     _prepare_for_cell()
     return {"journal": str(session.journal), "status": status.to_dict()}
@@ -46,26 +43,26 @@ def _prepare_for_cell() -> None:
     """A notebook that turns nbmem off does not escape its budget."""
     global _start
     session = current()
-    if session.tracker is None:
-        shell: Any = session.shell
-        shell.extension_manager.load_extension("nbmem")
-        extension.start_tracking(session)
+    if tracker.active is None:
+        session.shell.extension_manager.load_extension("nbmem")
+        tracker.start(session)
         session.status()  # waits for the new watchdog
-    previous = session.history[-1] if session.history else None
-    _start = _Start(time.time(), session.meter.begin(), session.tracker, previous)
+    _start = _Start(time.time(), session.meter.begin(), tracker.active, session.history.count)
 
 
 def _measure() -> dict[str, Any]:
     session = current()
     assert _start
-    record = session.history[-1] if session.history else None
-    if record and record is not _start.previous and session.tracker is _start.tracker:
+    if session.history.count > _start.cells_logged and tracker.active is _start.tracker:
+        [record] = session.history.latest(1)
         session.meter.discard(_start.span)
     else:
         # Tracking was off for a part of the cell, and with it the watchdog that sees workers.
         with session.watchdog():
-            record = session.meter.end(_start.span, RunningCell(None, None, "", _start.time), "ok")
-        record = replace(record, tree_peak=None)
+            measured = session.meter.end(_start.span)
+        record = replace(
+            build_record(((None, None, "", _start.time), "ok", measured)), tree_peak=None
+        )
     _prepare_for_cell()
     return record.to_dict()
 

@@ -4,8 +4,7 @@ import contextlib
 import time
 
 from nbmem.kernel import session
-from nbmem.model.cells import CellRecord
-from nbmem.model.life import RunningCell
+from nbmem.model.cells import CellRecord, build_record
 from nbmem.watchdog import protocol
 
 
@@ -27,17 +26,16 @@ class Watch:
         with contextlib.ExitStack() as stack:
             stack.enter_context(current.watchdog())
             is_outermost = not current.meter.is_measuring
-            self._cell = RunningCell(None, None, self._source, time.time())
+            self._cell = (None, None, self._source, time.time())
             self._span = span = current.meter.begin()
             if is_outermost:
-                current.link.send(protocol.Started(0, None, span.since, 0, None))
-                stack.callback(current.link.send, protocol.Ended())
+                current.link.send((protocol.STARTED, 0, None, span.since, 0, None))
+                stack.callback(current.link.send, (protocol.ENDED, None))
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._session is session.current():  # a forked child leaves the block too
             with self._cleanup:
-                self._record = self._session.meter.end(
-                    self._span, self._cell, "error" if kind else "ok", timeline=True
-                )
+                measured = self._session.meter.end(self._span, timeline=True)
+                self._record = build_record((self._cell, "error" if kind else "ok", measured))

@@ -3,20 +3,11 @@
 from dataclasses import replace
 
 from nbmem.log_parsers.signs import Scene
+from nbmem.model.frameworks import FRAMEWORKS
 from nbmem.model.message import Message
 
 _MARKS = {
-    "pytorch": ("torch", "aten/src", "c10::"),
-    "tensorflow": (
-        "tensorflow",
-        "keras",
-        "streamexecutor",
-        "op_requires",
-        "create cudnn handle",
-        "create cublas handle",
-    ),
-    "jax": ("jaxlib", "jax.", "/jax/", "xlaruntimeerror", "jaxruntimeerror"),
-    "cupy": ("cupy", "cudaruntimeerror"),
+    **{key: framework.marks for key, framework in FRAMEWORKS.items()},
     "rmm": ("rmm/", "rmm::", "rmm_", "rmm failure"),
     "thrust": ("thrust", "bad_alloc: cudaerror"),
     "numba": ("numba", "cudaapierror", "results in"),

@@ -140,13 +140,13 @@ class Sign:
             if found := detail.first(after):
                 figures, words = found.figures | figures, found.words | words
         message = Message(
-            self._kind,
-            self._origin,
-            {name: size for name, size in figures.items() if name in _FACTS},
-            self._topic,
-            {name: size for name, size in figures.items() if name not in _FACTS},
-            self._backend,
-            _array(words),
+            kind=self._kind,
+            origin=self._origin,
+            facts={name: size for name, size in figures.items() if name in _FACTS},
+            topic=self._topic,
+            extras={name: size for name, size in figures.items() if name not in _FACTS},
+            backend=self._backend,
+            array=_array(words),
         )
         return self._refine(message, Scene(words, before, after)) if self._refine else message
 

@@ -101,6 +101,27 @@ class CellRecord(Value, Shown):
     def headline(self) -> str:
         return first_line(self.source)
 
+    @property
+    def ram_peak(self) -> int:
+        """With workers, where they were watched."""
+        return max(self.ram.peak, self.tree_peak or 0)
+
+
+CellFields = tuple[int | None, str | None, str, float]
+RamFields = tuple[int, int, int, bool, int, int]
+Measurement = tuple[float, RamFields, int | None, tuple[GpuUse, ...], tuple[Point, ...]]
+RawRecord = tuple[CellFields, Literal["ok", "error"], Measurement]
+"""A record's fields as plain tuples, which are several times cheaper to make and to send."""
+
+
+def build_record(raw: RawRecord | CellRecord) -> CellRecord:
+    if isinstance(raw, CellRecord):
+        return raw
+    cell, status, (seconds, ram, tree_peak, gpus, timeline) = raw
+    return CellRecord(
+        *cell, round(seconds, 6), status, RamUse(*ram), tree_peak, gpus, timeline=timeline
+    )
+
 
 class History(Values[CellRecord]):
     """The cells that ran, oldest first."""

@@ -56,6 +56,7 @@ class PoolReading(NamedTuple):
     """One allocator's view of one device. A tuple, because the hooks make and compare many."""
 
     framework: str
+    """Its key in `FRAMEWORKS`."""
     device: Device
     allocated: int
     reserved: int | None = None
@@ -163,15 +164,15 @@ def _combine_one(card: DriverReading, pools: Sequence[PoolReading]) -> Gpu:
     reserved = sum(reservations) if pools and len(reservations) == len(pools) else None
     is_unlisted = card.process == 0 and bool(allocated or reserved)
     return Gpu(
-        card.index,
-        card.uuid or (device.uuid and f"GPU-{device.uuid}"),
-        card.name or device.name,
-        card.capacity or device.capacity,
-        card.used,
-        card.free,
-        None if is_unlisted else card.process,
-        card.workers,
-        allocated,
-        reserved,
-        card.unified or device.backend == "mps",
+        index=card.index,
+        uuid=card.uuid or (device.uuid and f"GPU-{device.uuid}"),
+        name=card.name or device.name,
+        capacity=card.capacity or device.capacity,
+        device_used=card.used,
+        device_free=card.free,
+        process=None if is_unlisted else card.process,
+        workers=card.workers,
+        allocated=allocated,
+        reserved=reserved,
+        unified=card.unified or device.backend == "mps",
     )

@@ -47,6 +47,11 @@ class Holder(Value, Shown):
     family: Family = "object"
     at_least: bool = False
     """Time ran out while it was measured, so its sizes may be far too low."""
+    size_unknown: bool = False
+    """It has an object that could not be measured, whose bytes are not counted."""
+    is_view: bool = False
+    variable: str | None = None
+    """In `why`, the variable at which the path starts."""
 
     @property
     def label(self) -> str:

@@ -41,17 +41,19 @@ class HostMemory(Value):
         cache += total_of("KReclaimable") or total_of("SReclaimable")
         huge_pages = info.get("HugePages_Total", 0) * info.get("Hugepagesize", 0)
         return cls(
-            info["MemTotal"],
-            info.get("MemFree"),
-            info.get("MemAvailable"),
-            max(0, cache) if "Cached" in info else None,
-            info.get("Shmem"),
-            info.get("AnonPages"),
-            total_of(*_OS_LINES) if "SUnreclaim" in info else None,
-            info.get("Hugetlb", huge_pages),
-            info.get("SUnreclaim"),
-            info.get("SwapTotal"),
-            max(0, info.get("SwapTotal", 0) - info["SwapFree"]) if "SwapFree" in info else None,
+            total=info["MemTotal"],
+            free=info.get("MemFree"),
+            available=info.get("MemAvailable"),
+            cache=max(0, cache) if "Cached" in info else None,
+            shared=info.get("Shmem"),
+            anonymous=info.get("AnonPages"),
+            system=total_of(*_OS_LINES) if "SUnreclaim" in info else None,
+            huge_pages=info.get("Hugetlb", huge_pages),
+            slab_unreclaimable=info.get("SUnreclaim"),
+            swap_total=info.get("SwapTotal"),
+            swap_used=max(0, info.get("SwapTotal", 0) - info["SwapFree"])
+            if "SwapFree" in info
+            else None,
         )
 
     @property

@@ -1,7 +1,10 @@
 """What the kernel knows about a memory error beyond its message."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+from nbmem.model.tally import Use
 
 IdleSort = Literal["models", "variables", "outputs", "error"]
 KeptSort = Literal["graphs", "sum", "tensors", "models"]
@@ -36,8 +39,9 @@ class Idle:
 
     sort: IdleSort
     names: tuple[str, ...]
-    """For an error, what to call it."""
     size: int
+    execution_count: int | None = None
+    """Of an error."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,27 @@ class Kept:
     is_scalar: bool
     filled_by: str | None
     """The statement that adds to it, if that adds the tensor or model itself."""
+    is_local: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """A holder's bytes on the GPU that failed."""
+
+    name: str | None
+    """None for a library's own locals, whose names mean nothing to the user."""
+    is_hidden: bool
+    sizes: Mapping[Use, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where an error happened."""
+
+    execution_count: int | None
+    line: int | None = None
+    """As the editor numbers it; or in `file`."""
+    file: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

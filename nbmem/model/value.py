@@ -33,12 +33,6 @@ class Value:
 
     __slots__ = ()
 
-    __match_args__: ClassVar[tuple[str, ...]]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A third of the default's cost, and every cell's record is pickled for the watchdog.
-        return type(self), tuple([getattr(self, name) for name in self.__match_args__])
-
     def to_dict(self) -> dict[str, Any]:
         """This value as plain JSON types."""
         return {name: _plain(getattr(self, name)) for name in field_types(type(self))}

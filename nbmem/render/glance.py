@@ -30,14 +30,10 @@ def total(sizes: Iterable[int | None]) -> int | None:
     return sum(known) if known else None
 
 
-def ram_peak(record: CellRecord) -> int:
-    return max(record.ram.peak, record.tree_peak or 0)
-
-
 def badge(record: CellRecord) -> str | None:
     """Growth and peak, for a cell that matters: `+763 MiB · peak 1.2 GiB`."""
     ram = record.ram
-    courses = [("RAM", ram.before, ram.after, ram_peak(record), ram.peak_exact)]
+    courses = [("RAM", ram.before, ram.after, record.ram_peak, ram.peak_exact)]
     for gpu in record.gpus:
         if gpu.before is not None and gpu.after is not None and gpu.peak is not None:
             courses.append((f"GPU {gpu.index}", gpu.before, gpu.after, gpu.peak, gpu.peak_exact))
@@ -58,7 +54,7 @@ def is_weighty(holder: Holder) -> bool:
 
 def is_path(holder: Holder) -> bool:
     """Whether `why` can be asked of it. An error's locals and a figure have only a phrase."""
-    return holder.kind in ("variable", "output") and "`" not in holder.name
+    return holder.kind in ("variable", "output")
 
 
 def is_deletable(holder: Holder) -> bool:

@@ -11,7 +11,7 @@ from nbmem.render.glance import gpu_share, total
 from nbmem.server.digest import DAMAGE
 from nbmem.server.kernels import ServerKernel, newest_journal
 from nbmem.system import nvml
-from nbmem.system.process import ProcessReader
+from nbmem.system.backends import backend
 from nbmem.system.workers import Descendants, measure_shares
 
 _DRIVER_SECONDS = 1.0
@@ -46,7 +46,7 @@ def _from_journal(kernel: ServerKernel) -> tuple[int, tuple[Gpu, ...]] | None:
 def _from_outside(pid: int | None) -> tuple[int | None, tuple[Gpu, ...]]:
     if pid is None:
         return None, ()
-    with contextlib.closing(ProcessReader(pid)) as process:
+    with contextlib.closing(backend.open_process(pid)) as process:
         memory = process.read()
     if memory is None:
         return None, ()

@@ -87,7 +87,7 @@ def _run(entry: Entry) -> Json:
         **_cell(record),
         "number": entry.number,
         "ended": round(record.started + record.seconds, 3),
-        "ram": _course(record.ram.growth, glance.ram_peak(record), record.ram.peak_exact),
+        "ram": _course(record.ram.growth, record.ram_peak, record.ram.peak_exact),
         "gpu": _gpu_course(record),
         "flags": [_plain(finding.title) for finding in record.findings],
         "badge": glance.badge(record),

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -109,3 +110,9 @@ def _below(path: str, mount_root: str) -> list[str] | None:
 
 def _unescape(text: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
+
+
+def count_oom_kills(cgroups: Sequence[Cgroup]) -> int | None:
+    """In our own cgroup, or where that keeps no count, on the whole machine."""
+    count = cgroups[0].oom_kills() if cgroups else None
+    return read_figures("/proc/vmstat", "oom_kill").get("oom_kill") if count is None else count

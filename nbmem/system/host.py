@@ -1,5 +1,6 @@
 """The machine as a whole, for the doctor. `root` lets a recorded tree stand in for `/`."""
 
+import mmap
 import os
 import re
 import time
@@ -10,7 +11,7 @@ from nbmem.model.machine import HostMemory, Paging, SharedMemory
 from nbmem.model.sizes import MIB
 from nbmem.system.files import read_figures, read_number, read_text
 
-_PAGE = os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 4096
+_PAGE = mmap.PAGESIZE
 _PAGING_SECONDS = 0.4
 _KERNEL_LOG_RECORD = re.compile(r"^\d+,\d+,(\d+),[^;]*;(.*)$", re.MULTILINE)
 

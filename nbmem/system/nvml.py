@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from nbmem.model.gpus import DriverReading, GpuProcess, is_unified_name
 from nbmem.model.sizes import MIB
+from nbmem.system.backends import backend
 from nbmem.system.files import read_text
-from nbmem.system.process import read_stat
 
 T = TypeVar("T")
 
@@ -77,16 +77,16 @@ def _read_card(index: int, pid: int, workers: Collection[int]) -> DriverReading:
     processes = _read_processes(handle)
     used = memory.used if memory else None
     return DriverReading(
-        index,
-        ask("nvmlDeviceGetUUID", handle),
-        name,
-        memory.total if memory else None,
-        used,
-        memory.free if memory else None,
-        _share([pid], processes, used),
-        _share(workers, processes, used) if workers else 0,
-        processes,
-        is_unified_name(name),
+        index=index,
+        uuid=ask("nvmlDeviceGetUUID", handle),
+        name=name,
+        capacity=memory.total if memory else None,
+        used=used,
+        free=memory.free if memory else None,
+        process=_share([pid], processes, used),
+        workers=_share(workers, processes, used) if workers else 0,
+        processes=processes,
+        unified=is_unified_name(name),
     )
 
 
@@ -110,7 +110,7 @@ def _share(
     if sizes := [process.used for process in processes if process.pid in pids]:
         return None if None in sizes else sum(filter(None, sizes))
     # Absence means zero only if the list is whole and uses our pids; in containers it may not.
-    is_local = all(read_stat(process.pid) for process in processes)
+    is_local = all(backend.read_stat(process.pid) for process in processes)
     listed = sum(process.used or 0 for process in processes)
     is_whole = used is not None and used - listed < _LESS_THAN_A_CONTEXT
     return 0 if is_local and is_whole else None

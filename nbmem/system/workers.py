@@ -4,10 +4,8 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
-from nbmem.system.files import read_figures, read_text
-from nbmem.system.process import HAS_PROC, read_stat
-
-_PAGE = os.sysconf("SC_PAGE_SIZE") if HAS_PROC else 4096
+from nbmem.system.backends import backend
+from nbmem.system.files import read_figures
 
 
 class Descendants:
@@ -15,49 +13,32 @@ class Descendants:
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._newest_pid = ""
+        self._newest_pid: int | None = None
         self._seen: set[int] = set()
         self._found: dict[int, float] = {}
 
     def find(self) -> dict[int, float]:
         """Their pids and start times. One that is orphaned still counts; the caller never does."""
         # Linux tells the newest pid, so the list needs reading only after a fork somewhere.
-        newest = (read_text("/proc/loadavg") or "").rpartition(" ")[2].strip("0\n")
+        newest = backend.newest_pid()
         if not newest or newest != self._newest_pid:
             self._newest_pid = newest
             self._scan()
         return self._found
 
     def _scan(self) -> None:
-        pids = _all_pids()
-        new = {pid: stat for pid in pids - self._seen - {os.getpid()} if (stat := read_stat(pid))}
+        pids = backend.all_pids()
+        new = {
+            pid: stat
+            for pid in pids - self._seen - {os.getpid()}
+            if (stat := backend.read_stat(pid))
+        }
         self._seen = pids
         self._found = {pid: started for pid, started in self._found.items() if pid in pids}
         while born := [
             p for p, s in new.items() if s.parent in self._found or s.parent == self._pid
         ]:
             self._found.update((pid, new.pop(pid).started) for pid in born)
-
-
-def _all_pids() -> set[int]:
-    if HAS_PROC:
-        return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
-    import psutil
-
-    return set(psutil.pids())
-
-
-def anonymous_size(pid: int) -> int | None:
-    """Resident memory with no file behind it, inherited pages included. None once it has ended."""
-    if HAS_PROC:
-        pages = (read_text(f"/proc/{pid}/statm") or "0 0 0").split()
-        return (int(pages[1]) - int(pages[2])) * _PAGE if int(pages[1]) else None
-    import psutil
-
-    try:
-        return int(psutil.Process(pid).memory_info().rss) or None
-    except psutil.Error:
-        return None
 
 
 class Share(NamedTuple):
@@ -72,11 +53,11 @@ def measure_shares(pid: int, workers: Collection[int]) -> dict[int, Share] | Non
 
     None if a worker ended or ran `exec` meanwhile: the pages it left were then counted twice.
     """
-    before = {worker: size for worker in workers if (size := anonymous_size(worker))}
+    before = {worker: size for worker in workers if (size := backend.anonymous_size(worker))}
     own = _rollup(pid)
     rollups = {worker: _rollup(worker) for worker in before}
     private = {worker: _private_size(worker, rollups[worker]) for worker in before}
-    after = {worker: anonymous_size(worker) or 0 for worker in before}
+    after = {worker: backend.anonymous_size(worker) or 0 for worker in before}
     if any(after[worker] < size // 2 for worker, size in before.items()):
         return None
     added = sum(private.values())

@@ -7,9 +7,8 @@ import time
 from collections.abc import Sequence
 
 from nbmem.model.life import Death, Identity
-from nbmem.system import deaths
-from nbmem.system.cgroups import Cgroup
-from nbmem.system.process import is_running
+from nbmem.system.backends import backend, is_running
+from nbmem.system.cgroups import Cgroup, count_oom_kills
 
 _SURVIVED_SECONDS = 0.2
 _MAX_DUMP = 1 << 16
@@ -23,8 +22,8 @@ class DeathEvidence:
         self._identity = identity
         self._cgroups = cgroups
         self._dumps = dumps
-        self._exit_notice = deaths.open_exit_notice(identity.pid)
-        self._kills = deaths.count_oom_kills(cgroups)
+        self._exit_notice = backend.open_exit_notice(identity.pid)
+        self._kills = count_oom_kills(cgroups)
         self._rose_at: float | None = None
         self._dump = ""
         self.oom_killed_at = None if self._kills is None else 0.0
@@ -46,7 +45,7 @@ class DeathEvidence:
 
     def saw_alive(self, now: float) -> None:
         """A rise that the kernel outlives was a worker's or a neighbour's."""
-        kills = deaths.count_oom_kills(self._cgroups)
+        kills = count_oom_kills(self._cgroups)
         if kills != self._kills:
             self._kills, self._rose_at, self.oom_killed_at = kills, now, now
         elif self._rose_at is not None and now > self._rose_at + _SURVIVED_SECONDS:
@@ -91,8 +90,8 @@ class DeathEvidence:
                 time.sleep(0.002)
             else:
                 select.select([notice], [], [], 0.01)
-        status = deaths.read_wait_status(pid, started, notice)
-        kills = deaths.count_oom_kills(self._cgroups)
+        status = backend.read_wait_status(pid, started, notice)
+        kills = count_oom_kills(self._cgroups)
         self.read_dumps()
         crash = re.search(r"Fatal Python error: (.*)", self._dump)
         return Death(

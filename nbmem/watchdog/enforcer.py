@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from nbmem.model.guard import WorkerKill
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
+from nbmem.system.backends import is_running
 from nbmem.system.files import read_figures
-from nbmem.system.process import is_running
 from nbmem.watchdog.guard_policy import CellGuard
 from nbmem.watchdog.protocol import GUARD_SIGNAL, Channel, Raised
 from nbmem.watchdog.workers import WorkerSizes

@@ -6,14 +6,16 @@ import socket
 import sys
 import time
 from functools import partial
+from typing import Any
 
-from nbmem.model.cells import CellRecord
+from nbmem.model.cells import build_record
 from nbmem.model.gpus import PoolReading, combine
 from nbmem.model.guard import safety_margin
+from nbmem.model.life import RunningCell
 from nbmem.model.readings import Headroom, ProcessMemory, Ram, Status
 from nbmem.model.sizes import MIB
+from nbmem.system.backends import backend
 from nbmem.system.limits import Limits
-from nbmem.system.process import ProcessReader
 from nbmem.watchdog import protocol
 from nbmem.watchdog.death_evidence import DeathEvidence
 from nbmem.watchdog.enforcer import Enforcer
@@ -38,7 +40,7 @@ class Watchdog:
     ) -> None:
         pid = hello.identity.pid
         self._events, self._urgent = events, urgent
-        self._process = ProcessReader(pid)
+        self._process = backend.open_process(pid)
         self._limits = Limits()
         self._room = self._limits.enforced()
         self._workers = WorkerSizes(pid)
@@ -74,6 +76,13 @@ class Watchdog:
                 self._recorder.flush()
                 self._sleep(pause)
                 messages = self._events.receive()
+        except Exception:  # the kernel starts another watchdog
+            import traceback
+
+            self._recorder.add(
+                "fault", {"activity": "watching", "traceback": traceback.format_exc()}
+            )
+            raise
         finally:
             self._enforcer.release_clamp()
             self._recorder.flush(wait_seconds=5)
@@ -84,16 +93,9 @@ class Watchdog:
             wakers.append(self._events.socket)
         select.select(wakers, [], [], pause)
 
-    def _hear(self, messages: list[object]) -> None:
+    def _hear(self, messages: list[Any]) -> None:
         for message in messages:
             match message:
-                case protocol.Started():
-                    self._begin(message)
-                case protocol.Ended() | CellRecord():
-                    self._running = self._guard = None
-                    self._enforcer.on_handled()
-                    if isinstance(message, CellRecord):
-                        self._recorder.add("cell", message)
                 case protocol.GuardChanged() if self._guard:
                     self._guard.mode = message.guard
                     self._guard.bind(message.bound, message.committed + self._workers.total)
@@ -110,12 +112,19 @@ class Watchdog:
                     self._events.send(self._answer(message))
                 case protocol.Goodbye():
                     self._said_goodbye = True
+                case (protocol.STARTED, *fields) if type(message) is tuple:
+                    self._begin(protocol.Started(*fields))
+                case (protocol.ENDED, record):
+                    self._running = self._guard = None
+                    self._enforcer.on_handled()
+                    if record:
+                        self._recorder.add("cell", build_record(record))
         if messages:
             self._busy_until = time.monotonic() + _LINGER_SECONDS
         # Most cells end within one beat, and need no entry for their start.
         if self._running and self._running.cell and self._running is not self._recorded_start:
             self._recorded_start = self._running
-            self._recorder.add("start", self._running.cell)
+            self._recorder.add("start", RunningCell(*self._running.cell))
         news = self._urgent.receive_raw()
         if protocol.HANDLED in news:
             self._enforcer.on_handled()
@@ -172,7 +181,7 @@ class Watchdog:
         if (guard := self._guard) and guard.mode and self._running:
             if alarm := guard.check(now, own, room):
                 raised, cell = protocol.Raised(self._running.serial, now, alarm), self._running.cell
-                count = cell.execution_count if cell else None
+                count = cell[0] if cell else None
                 self._enforcer.raise_alarm(raised, guard, count, self._older_workers)
             self._ask_for_line(own, room)
             pause = min(pause, guard.pause(now, own, room))
@@ -210,16 +219,16 @@ class Watchdog:
         self._evidence.saw_alive(time.monotonic())
         peak = self._samples.peak(ask.since)
         answer = protocol.Answer(
-            ask.serial,
-            self._gpus.latest(),
-            self._workers.total,
-            peak.resident,
-            peak.mapped_files,
-            peak.tree,
-            peak.gpu_process,
-            self._samples.timeline(ask.since),
-            self._recorder.error,
-            self._evidence.oom_killed_at,
+            serial=ask.serial,
+            cards=self._gpus.latest(),
+            workers=self._workers.total,
+            resident_peak=peak.resident,
+            mapped_peak=peak.mapped_files,
+            tree_peak=peak.tree,
+            process_peaks=peak.gpu_process,
+            timeline=self._samples.timeline(ask.since),
+            journal_error=self._recorder.error,
+            oom_killed_at=self._evidence.oom_killed_at,
         )
         self._has_told_of_nothing = answer.is_empty
         return answer

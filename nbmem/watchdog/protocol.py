@@ -14,16 +14,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbmem.journal.entries import Kind
-from nbmem.model.cells import Point
+from nbmem.model.cells import CellFields, Point
 from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.guard import Alarm, GuardMode
-from nbmem.model.life import Identity, RunningCell
+from nbmem.model.life import Identity
 from nbmem.model.sizes import MIB
 from nbmem.system.descriptors import OwnedDescriptor
 
 WAKE = b"\0"
 HANDLED = b"\1"
 RELIEVED = b"\2"  # the cell has given memory back, so its strikes no longer count
+# Each cell sends two messages, as plain tuples that begin with one of these.
+STARTED = 0  # then the fields of `Started`
+ENDED = 1  # then its `RawRecord` or `CellRecord`, or None
 UNASKED = 0  # an answer's serial
 
 # Ignored by default, so one that arrives after unloading or an `exec` does no harm.
@@ -43,7 +46,7 @@ class Hello(NamedTuple):
 
 class Started(NamedTuple):
     serial: int
-    cell: RunningCell | None
+    cell: CellFields | None
     """None for a `watch()` block in a script, which is sampled but not guarded."""
     since: float
     """On the monotonic clock, which the two processes share."""
@@ -61,10 +64,6 @@ class GuardChanged(NamedTuple):
 
 class RamLimit(NamedTuple):
     limit: int | None
-
-
-class Ended(NamedTuple):
-    """For a span with no record. A cell ends with its bare `CellRecord`, which pickles faster."""
 
 
 class Pools(NamedTuple):

@@ -5,7 +5,8 @@ between each worker's figure follows its cheap anonymous size.
 """
 
 from nbmem.model.sizes import MIB
-from nbmem.system.workers import Descendants, Share, anonymous_size, measure_shares
+from nbmem.system.backends import backend
+from nbmem.system.workers import Descendants, Share, measure_shares
 from nbmem.watchdog.background import Background
 
 _SEARCH_SECONDS = 0.025
@@ -66,7 +67,7 @@ class WorkerSizes:
         known, self._shares, sizes = {**self._shares, **measured}, {}, {}
         self._anonymous = {}
         for pid in self.started:
-            if (anonymous := anonymous_size(pid)) is not None:
+            if (anonymous := backend.anonymous_size(pid)) is not None:
                 share = known.get(pid)
                 # A new worker holds only inherited pages, and so does one that shed its own.
                 if share is None or share.added + anonymous < share.anonymous:

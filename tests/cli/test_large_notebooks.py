@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from nbmem.cli.main import main
-from nbmem.cli.notebook_file import read_notebook
+from nbmem.inquiry.notebook_file import read_notebook
 
 
 def test_a_notebook_full_of_images_takes_about_its_own_size(tmp_path):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from nbmem.cli.main import main
-from nbmem.cli.notebook_file import read_notebook
+from nbmem.inquiry.notebook_file import read_notebook
 from tests.rigs.notebook import SIMGPU, wait_until
 
 MIB = 1 << 20

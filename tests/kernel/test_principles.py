@@ -56,7 +56,10 @@ def test_nothing_of_the_users_is_kept_alive_or_called(notebook):
     assert not notebook.evaluate("calls")
 
 
-def test_a_probe_that_raises_is_reported_once_and_the_rest_goes_on(notebook):
+@pytest.mark.faults
+@pytest.mark.parametrize("debug", ["0", "1"])
+def test_a_probe_that_raises_is_reported_once_and_the_rest_goes_on(start_notebook, debug):
+    notebook = start_notebook(env={"NBMEM_DEBUG": debug})
     broken = """
         import sys, types
         torch = sys.modules['torch'] = types.ModuleType('torch')
@@ -66,9 +69,14 @@ def test_a_probe_that_raises_is_reported_once_and_the_rest_goes_on(notebook):
 
     assert first.ok
     assert first.printed.count("nbmem hit a fault while reading torch's counters") == 1
+    assert ("Traceback (most recent call last)" in first.printed) == (debug == "1")
     assert "kept 150 MiB" in notebook.run("big = b'x' * (150 << 20)").text
+    [journal] = notebook.journals.glob("*.jsonl")
+    wait_until(lambda: "ZeroDivisionError" in journal.read_text())
+    assert "in <lambda>" in journal.read_text()
 
 
+@pytest.mark.faults
 def test_an_unwritable_journal_is_reported_once(start_notebook, tmp_path):
     (tmp_path / "file").touch()
     notebook = start_notebook(env={"NBMEM_DIR": str(tmp_path / "file" / "journals")})

@@ -9,7 +9,7 @@ from nbmem.model.cells import CellRecord, RamUse
 from nbmem.model.life import Identity
 from nbmem.model.readings import Ram, Status
 from nbmem.model.sizes import GIB, MIB
-from nbmem.system.deaths import machine_id
+from nbmem.system.backends import backend
 
 SECONDS = 8 * 3600
 RUNS = 5000
@@ -19,7 +19,7 @@ SPIKING_RUN = 1234
 
 def write_long_day(folder, kernel_id, pid):
     """A sample each second and 5,000 runs of 50 cells, for a live process. One run spikes."""
-    identity = Identity(pid, machine=machine_id(), kernel_id=kernel_id)
+    identity = Identity(pid, machine=backend.machine_id(), kernel_id=kernel_id)
     writer = JournalWriter(folder / store.new_path(identity).name, identity)
     writer.append(_entries(time.time() - SECONDS))
     return writer

@@ -77,6 +77,10 @@ class Cell:
         }
 
 
+FAULTS = []
+"""What kernels have printed about faults in nbmem. A fixture fails the test in which they come."""
+
+
 class KernelDied(Exception):
     pass
 
@@ -90,6 +94,7 @@ class Notebook:
         self.env = {
             **os.environ,
             "NBMEM_DIR": str(self.journals),
+            "NBMEM_DEBUG": "1",
             "IPYTHONDIR": str(self.folder / "ipython"),
             **(env or {}),
         }
@@ -130,11 +135,10 @@ class Notebook:
         return Cell(self._next(self.client.get_shell_msg, request)["content"], messages)
 
     def run(self, source, *, check=True, **options):
-        """Run a cell. Unless `check` is off, it must succeed and nbmem must report no fault."""
+        """Run a cell. Unless `check` is off, it must succeed."""
         cell = self.finish(self.start(source, **options))
         if check:
             assert cell.ok, cell.traceback or cell.printed
-            assert "nbmem hit a fault" not in cell.printed, cell.printed
         return cell
 
     def evaluate(self, expression):
@@ -207,6 +211,8 @@ class Notebook:
                 if not self.manager.is_alive():
                     raise KernelDied from None
             else:
+                if "nbmem hit a fault" in message["content"].get("text", ""):
+                    FAULTS.append(message["content"]["text"])
                 if message["parent_header"].get("msg_id") == request:
                     return message
 

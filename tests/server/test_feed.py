@@ -13,11 +13,11 @@ from nbmem.model.life import Death, Identity, RunningCell
 from nbmem.model.sizes import GIB, KIB
 from nbmem.server.feed import Feed
 from nbmem.server.kernels import ServerKernel
-from nbmem.system.deaths import machine_id
+from nbmem.system.backends import backend
 from tests.rigs import long_day
 
 KERNEL = ServerKernel("k", "python3", os.getpid(), False, None, None)
-LIVE = Identity(os.getpid(), machine=machine_id(), kernel_id="k")
+LIVE = Identity(os.getpid(), machine=backend.machine_id(), kernel_id="k")
 
 
 def write(identity, *entries):

@@ -10,7 +10,7 @@ import pytest
 from nbmem.model.guard import WorkerKill
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import GIB, MIB
-from nbmem.system.process import read_stat
+from nbmem.system.backends import backend
 from nbmem.watchdog.enforcer import CLAMP_MARK, Enforcer
 from nbmem.watchdog.guard_policy import CellGuard
 from nbmem.watchdog.protocol import Channel, Raised
@@ -44,7 +44,7 @@ class Scene:
 
     def start_worker(self):
         worker = self.start_process()
-        self.tree.started[worker.pid] = read_stat(worker.pid).started
+        self.tree.started[worker.pid] = backend.read_stat(worker.pid).started
         self.tree.sizes[worker.pid] = self.tree.anonymous_sizes[worker.pid] = 0
         return worker
 

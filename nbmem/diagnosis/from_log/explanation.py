@@ -7,13 +7,12 @@ from nbmem.diagnosis.gpu_causes.findings import cause_findings, failure_figures
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, divide, rank_causes
 from nbmem.model.explanation import Cause, Explanation, Kind
 from nbmem.model.findings import Finding
+from nbmem.model.frameworks import FRAMEWORKS
 from nbmem.model.message import Message, Topic
 from nbmem.model.sizes import format_size
 
 _PROGRAMS = {
-    "pytorch": "PyTorch",
-    "tensorflow": "TensorFlow",
-    "cupy": "CuPy",
+    **{key: framework.name for key, framework in FRAMEWORKS.items()},
     "xgboost": "XGBoost",
     "onnxruntime": "ONNX Runtime",
     "vllm": "vLLM",
@@ -27,7 +26,7 @@ _PROGRAMS = {
     "opencv": "OpenCV",
     "sklearn": "scikit-learn",
     "openblas": "OpenBLAS",
-    **{name: name.upper() for name in ("jax", "xla", "rmm", "nccl", "cuda", "lsf", "pbs")},
+    **{name: name.upper() for name in ("xla", "rmm", "nccl", "cuda", "lsf", "pbs")},
     **{name: name for name in ("pandas", "joblib", "systemd", "llama.cpp")},
 }
 _EVENTS: dict[Kind, str] = {
@@ -55,14 +54,14 @@ def explain_message(message: Message) -> Explanation:
         findings = [finding for finding in findings if finding.code != "cause-not-in-text"]
     card = divide(failure) if message.origin == "pytorch" else None
     return Explanation(
-        message.kind,
-        message.origin,
-        _title(message),
-        message.facts,
-        causes,
-        tuple(findings),
-        (*failure_figures(failure), *_figures(message, has_findings=bool(findings))),
-        (*([card] if card else []), *pasted_divisions(machine)),
+        kind=message.kind,
+        origin=message.origin,
+        title=_title(message),
+        facts=message.facts,
+        causes=causes,
+        findings=tuple(findings),
+        figures=(*failure_figures(failure), *_figures(message, has_findings=bool(findings))),
+        divisions=(*([card] if card else []), *pasted_divisions(machine)),
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nbmem.diagnosis.gpu_causes.findings import cause_findings
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, can_never_fit
 from nbmem.model.findings import Finding, Remedy
+from nbmem.model.frameworks import FRAMEWORKS
 from nbmem.model.message import Message, Topic
 from nbmem.model.sizes import format_size
 
@@ -18,20 +19,14 @@ _WHO_HOLDS = Remedy("While the program runs, see whether it has the card to itse
 
 # How each library takes memory, which decides what its failure means.
 _HABITS = {
-    "tensorflow": "TensorFlow reserves nearly all free memory when it starts, so nvidia-smi shows "
-    "a full card in any case. What was held by others at that moment is lost to it.",
-    "jax": "JAX reserves 75% of the card when it starts and allocates only within that.",
+    **{key: framework.habit for key, framework in FRAMEWORKS.items() if framework.habit},
     "xgboost": "XGBoost cannot use what another library's pool in the same process has reserved.",
-    "cupy": "CuPy has already emptied its own pool and tried again.",
     "numba": "Numba frees device arrays late, in batches.",
     "kaldi": "Each Kaldi job takes half of the free memory, so jobs that share a card starve.",
     "onnxruntime": "ONNX Runtime uses these words for RAM too, if it ran on the CPU.",
 }
 _OWN_REMEDIES = {
-    "jax": Remedy(
-        "If the card is yours alone, let JAX have more of it: restart, and run this first.",
-        'import os\nos.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"',
-    ),
+    **{key: framework.remedy for key, framework in FRAMEWORKS.items() if framework.remedy},
     "xgboost": Remedy(
         "`QuantileDMatrix` keeps a compressed copy of the data instead of a full one."
     ),
@@ -40,10 +35,9 @@ _OWN_REMEDIES = {
     ),
 }
 _POOL_SETTINGS = {
-    "cupy": "`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit`",
+    **{key: framework.pool_limit for key, framework in FRAMEWORKS.items() if framework.pool_limit},
     "rmm": "`maximum_pool_size`; without one, the pool stops at the card's size",
     "onnxruntime": "the provider's `gpu_mem_limit`",
-    "pytorch": "`per_process_memory_fraction`",
 }
 
 

@@ -1,10 +1,11 @@
 """The words for each cause of a failed GPU allocation. Live rules add the user's own names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
 from nbmem.model.explanation import Cause
 from nbmem.model.findings import Finding, Remedy
+from nbmem.model.frameworks import FRAMEWORKS, Framework
 from nbmem.model.gpus import GpuProcess
 from nbmem.model.sizes import format_size
 
@@ -42,6 +43,12 @@ def name_processes(processes: Sequence[GpuProcess]) -> str:
     return "; ".join(names) + more
 
 
+def without_preallocation(frameworks: Iterable[Framework]) -> str:
+    """The code that makes these take only what they need."""
+    settings = (framework.preallocation for framework in frameworks if framework.preallocation)
+    return "\n".join(["import os", *(f'os.environ["{key}"] = "{text}"' for key, text in settings)])
+
+
 def _share(size: int | None, failure: GpuFailure) -> str:
     return f"{format_size(size)} ({(size or 0) / failure.whole:.0%})"
 
@@ -55,7 +62,8 @@ def _without_it(size: int, failure: GpuFailure) -> tuple[str, ...]:
 
 
 def _live_tensors(failure: GpuFailure) -> Finding:
-    evidence = [f"This process's own tensors hold {_share(failure.allocated, failure)}."]
+    arrays = failure.framework.arrays
+    evidence = [f"This process's own {arrays} hold {_share(failure.allocated, failure)}."]
     if failure.shortfall:
         evidence.append(f"The request is {format_size(failure.shortfall)} short.")
     if failure.capacity and failure.pooled > failure.capacity:
@@ -63,7 +71,7 @@ def _live_tensors(failure: GpuFailure) -> Finding:
     is_most = (failure.allocated or 0) > failure.whole / 2
     is_full = is_most and failure.cached < failure.whole / 10
     verb = "fill" if is_full else "take most of" if is_most else "take part of"
-    title = f"Live tensors {verb} the GPU"
+    title = f"Live {arrays} {verb} the GPU"
     return Finding("live-tensors", title, tuple(evidence), (), "error")
 
 
@@ -88,12 +96,12 @@ def _fragmentation(failure: GpuFailure) -> Finding:
 
 
 def _other_processes(failure: GpuFailure) -> Finding:
-    held = _share(failure.rest, failure)
+    held, (name, _, arrays, *_) = _share(failure.rest, failure), failure.framework
     look = Remedy("See who holds the card.", "!nvidia-smi")
     if failure.outside is None:
-        title = "Something other than PyTorch's tensors holds the GPU"
+        title = f"Something other than {name}'s {arrays} holds the GPU"
         evidence = [
-            f"{held} is neither free nor PyTorch's. These figures cannot tell other processes "
+            f"{held} is neither free nor {name}'s. These figures cannot tell other processes "
             "from another library in this one, such as TensorFlow or JAX."
         ]
     else:
@@ -115,10 +123,10 @@ def _other_processes(failure: GpuFailure) -> Finding:
 
 
 def _non_framework(failure: GpuFailure) -> Finding:
-    outside = failure.outside or 0
+    outside, name = failure.outside or 0, failure.framework.name
     evidence = [
         f"This process holds {format_size(failure.process_used)}, and "
-        f"{_share(outside, failure)} lies outside PyTorch's pool: more than a context takes."
+        f"{_share(outside, failure)} lies outside {name}'s pool: more than a context takes."
     ]
     if failure.presumed_pid is not None:
         evidence.append(f"By its size, process {failure.presumed_pid} is this one.")
@@ -128,10 +136,9 @@ def _non_framework(failure: GpuFailure) -> Finding:
         remedy = Remedy(
             "If TensorFlow or JAX is loaded, even by another package, it takes most of the card "
             "at its first use. Restart, and run this before any import.",
-            'import os\nos.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"\n'
-            'os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"',
+            without_preallocation(FRAMEWORKS.values()),
         )
-    title = "This process holds GPU memory outside PyTorch"
+    title = f"This process holds GPU memory outside {name}"
     evidence += _without_it(outside, failure)
     return Finding("non-framework", title, tuple(evidence), (remedy,), "error")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nbmem.model.explanation import Cause, Division
 from nbmem.model.findings import Slice
+from nbmem.model.frameworks import FRAMEWORKS, Framework
 from nbmem.model.gpus import GpuProcess
 from nbmem.model.message import Message
 from nbmem.model.sizes import GIB, MIB, format_size
@@ -33,6 +34,7 @@ class GpuFailure:
     presumed_pid: int | None = None
     """The listed process that was taken to be this one, from its size alone."""
     expandable_segments: bool = False
+    framework: Framework = FRAMEWORKS["pytorch"]
 
     @classmethod
     def from_message(cls, message: Message) -> "GpuFailure":
@@ -42,22 +44,29 @@ class GpuFailure:
             pool = fact("reserved")
             own = None if pool is None else pool + message.extras.get("outside", 0)
             limit = fact("allowed")
-            return cls(fact("requested"), None, None, pool, pool, limit, own, backend="mps")
+            return cls(
+                fact("requested"),
+                allocated=pool,
+                reserved=pool,
+                allowed=limit,
+                process_used=own,
+                backend="mps",
+            )
         itself = None
         if "process_used" not in message.facts:
             itself = presumed_self(message.processes, fact("reserved", 0))
         return cls(
-            fact("requested", message.extras.get("at_least")),
-            fact("capacity"),
-            fact("free"),
-            fact("allocated"),
-            fact("reserved"),
-            fact("allowed"),
-            itself.used if itself else fact("process_used"),
-            tuple(process for process in message.processes if process is not itself),
-            fact("device"),
-            message.backend,
-            itself.pid if itself else None,
+            requested=fact("requested", message.extras.get("at_least")),
+            capacity=fact("capacity"),
+            free=fact("free"),
+            allocated=fact("allocated"),
+            reserved=fact("reserved"),
+            allowed=fact("allowed"),
+            process_used=itself.used if itself else fact("process_used"),
+            neighbours=tuple(process for process in message.processes if process is not itself),
+            device=fact("device"),
+            backend=message.backend,
+            presumed_pid=itself.pid if itself else None,
         )
 
     @property
@@ -130,7 +139,7 @@ def divide(failure: GpuFailure) -> Division | None:
     if failure.allocated is None or not failure.whole:
         return None
     slices = [
-        Slice("live tensors", failure.allocated, "own"),
+        Slice(f"live {failure.framework.arrays}", failure.allocated, "own"),
         Slice("cached", failure.cached, "cache"),
     ]
     if failure.outside is None:

@@ -1,35 +1,111 @@
 """The findings under a GPU error: the shared causes, told with what only the kernel knows."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nbmem.diagnosis.gpu_causes.findings import cause_findings
+from nbmem.diagnosis.from_log.explanation import explain_message
+from nbmem.diagnosis.gpu_causes.findings import (
+    cause_findings,
+    failure_figures,
+    without_preallocation,
+)
+from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, divide, rank_causes
 from nbmem.diagnosis.oom.idle import freeing_verdict, release_this_error
 from nbmem.diagnosis.oom.shapes import accidental_broadcast
 from nbmem.diagnosis.oom.tensors import TensorFacts, find_patterns
-from nbmem.diagnosis.reconciliation import PREALLOCATION_SETTINGS
-from nbmem.model.explanation import Cause
-from nbmem.model.findings import Finding, Remedy
-from nbmem.model.gpus import PoolReading
+from nbmem.model.cells import CellRecord
+from nbmem.model.explanation import Cause, Division, Explanation
+from nbmem.model.findings import Finding, Remedy, Role, Slice
+from nbmem.model.frameworks import FRAMEWORKS, Framework
+from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.holders import Holder, in_words
+from nbmem.model.message import Message
+from nbmem.model.oom import Owner
 from nbmem.model.sizes import MIB, format_size
+from nbmem.model.tally import USES, Use
 
 _WORTH_RELEASING = 64 * MIB
+_NOTABLE = 0.02  # of the GPU
+_PUBLIC_FACTS = (
+    "requested",
+    "capacity",
+    "free",
+    "allocated",
+    "reserved",
+    "allowed",
+    "process_used",
+)
+_SLICES: dict[str, tuple[Role, tuple[Use, ...]]] = {
+    "weights": ("own", ("weights",)),
+    "gradients": ("cache", ("gradients",)),
+    "optimizer state": ("overhead", ("optimizer state",)),
+    "activations": ("workers", ("activations", "saved")),
+    "data": ("others", ("data",)),
+    "hidden holders": ("hidden", USES),
+}
 
 
 @dataclass(frozen=True)
 class GpuFacts:
     tensors: TensorFacts
-    largest: Sequence[tuple[Holder, int]]
+    largest: Sequence[tuple[Holder, int]] = ()
     """Holders other than this error, with their bytes on this GPU."""
-    cells: Mapping[int, int]
-    """What is left of each cell's growth on this GPU."""
-    held_by_error: int
-    other_pools: Sequence[PoolReading]
+    records: Sequence[CellRecord] = ()
+    held_by_error: int = 0
+    owners: Sequence[Owner] = ()
+    is_complete: bool = True
+    """The walk saw every holder."""
+    other_pools: Sequence[PoolReading] = ()
     """Those of the frameworks that did not fail."""
-    preallocators: Sequence[str]
-    """Loaded libraries that take most of the card when they start."""
-    largest_cached_block: int | None
+    preallocators: Sequence[Framework] = ()
+    largest_cached_block: int = 0
+
+
+def explain(message: Message, facts: GpuFacts) -> Explanation:
+    failure = facts.tensors.failure
+    causes = rank_causes(failure)
+    if failure.framework is not FRAMEWORKS["pytorch"]:  # only its figures can show these two
+        causes = tuple(c for c in causes if c not in ("fragmentation", "process_limit"))
+    is_plain = message.topic in ("allocation", "outside-allocator") and causes
+    divisions = [divide(failure), _divide_live(facts) if causes[:1] == ("live_tensors",) else None]
+    known = {name: getattr(failure, name) for name in (*_PUBLIC_FACTS, "device")}
+    figures = [*failure_figures(failure), "This is the GPU's own memory, not RAM or disk."]
+    return Explanation(
+        kind="gpu_oom",
+        origin=message.origin,
+        title=f"GPU {failure.device} ran out of memory",
+        facts=message.facts | {name: size for name, size in known.items() if size is not None},
+        causes=causes,
+        findings=gpu_findings(facts, causes) if is_plain else explain_message(message).findings,
+        figures=(" ".join(figures),),
+        divisions=tuple(filter(None, divisions)),
+    )
+
+
+def explain_without_pool(message: Message, cards: Sequence[DriverReading], pid: int) -> Explanation:
+    """CUDA could not even start, or the library keeps no counters: only the driver knows more."""
+    reported = replace(explain_message(message), title="The GPU ran out of memory")
+    card = min((c for c in cards if c.free is not None), key=lambda c: c.free or 0, default=None)
+    if card is None or "allocated" in message.facts:
+        return reported
+    failure = replace(
+        GpuFailure(message.facts.get("requested"), card.capacity, card.free, 0, 0),
+        process_used=card.process,
+        neighbours=tuple(process for process in card.processes or () if process.pid != pid),
+        device=card.index,
+    )
+    causes = rank_causes(failure)
+    if not causes or causes[0] == "non_framework":
+        return reported
+    return replace(
+        reported,
+        title=f"GPU {card.index} ran out of memory",
+        causes=causes[:1],
+        findings=cause_findings(failure, causes[:1]),
+        figures=failure_figures(failure),
+        divisions=tuple(filter(None, [divide(failure)])),
+    )
 
 
 def gpu_findings(facts: GpuFacts, causes: Sequence[Cause]) -> tuple[Finding, ...]:
@@ -61,10 +137,10 @@ def gpu_findings(facts: GpuFacts, causes: Sequence[Cause]) -> tuple[Finding, ...
 
 def _live_tensors(finding: Finding, facts: GpuFacts, is_primary: bool) -> Finding:
     failure, evidence = facts.tensors.failure, []
-    if facts.largest:
-        evidence.append(f"Largest: {in_words(_with_size(*entry) for entry in facts.largest[:3])}.")
-    if facts.cells:
-        cells = sorted(facts.cells.items(), key=lambda item: item[1], reverse=True)
+    least = failure.whole * _NOTABLE
+    if largest := [entry for entry in facts.largest[:3] if entry[1] >= least]:
+        evidence.append(f"Largest: {in_words(_with_size(*entry) for entry in largest)}.")
+    if cells := _growth_left(facts.records, failure.device, least):
         evidence.append(
             f"Taken by {in_words(f'cell {n} ({format_size(s)})' for n, s in cells[:3])}."
         )
@@ -74,8 +150,48 @@ def _live_tensors(finding: Finding, facts: GpuFacts, is_primary: bool) -> Findin
             " ".join([f"The request is {format_size(failure.shortfall)} short.", *verdict])
         )
     size = f"{format_size(failure.allocated)} ({(failure.allocated or 0) / failure.whole:.0%})"
-    title = f"This kernel's own tensors {'' if is_primary else 'also '}take {size}"
+    arrays = failure.framework.arrays
+    title = f"This kernel's own {arrays} {'' if is_primary else 'also '}take {size}"
     return replace(finding, title=title, evidence=tuple(evidence))
+
+
+def _growth_left(
+    records: Sequence[CellRecord], index: int | None, least: float
+) -> list[tuple[int, int]]:
+    """What is left of each cell's growth on a GPU, largest first. A fall undoes the latest first.
+
+    Going backwards, a cell keeps what is below the lowest level since. That also counts what a
+    button freed between cells.
+    """
+    left, lowest = {}, math.inf
+    for record in reversed(records):
+        for gpu in record.gpus:
+            if gpu.index == index and gpu.before is not None and gpu.after is not None:
+                size = int(min(lowest, gpu.after) - gpu.before)
+                if size >= least and record.execution_count:
+                    left[record.execution_count] = size
+                lowest = min(lowest, gpu.before, gpu.after)
+    return sorted(left.items(), key=lambda item: item[1], reverse=True)
+
+
+def _divide_live(facts: GpuFacts) -> Division:
+    """The framework's live bytes at the failure, by what they are for."""
+    failure, slices = facts.tensors.failure, []
+    for label, (role, uses) in _SLICES.items():
+        owners = [owner for owner in facts.owners if owner.is_hidden == (role == "hidden")]
+        sizes = sorted(
+            ((o, sum(o.sizes[use] for use in uses)) for o in owners), key=lambda i: -i[1]
+        )
+        total = sum(size for _, size in sizes)
+        names = in_words((o.name for o, size in sizes if o.name and size > total / 10), most=2)
+        slices.append(Slice(f"{label} ({names})" if names else label, total, role))
+    earlier = sum(idle.size for idle in facts.tensors.idle if idle.sort == "error")
+    slices.append(Slice("the earlier error", earlier, "hidden"))
+    allocated = failure.allocated or 0
+    rest = "temporaries of that line, and workspaces" if facts.is_complete else "not seen in time"
+    slices.append(Slice(rest, max(0, allocated - sum(part.size for part in slices)), "unknown"))
+    shown = tuple(part for part in slices if part.size >= max(1, min(MIB, allocated // 200)))
+    return Division(f"Live {failure.framework.arrays}: {format_size(allocated)}", shown)
 
 
 def _with_size(holder: Holder, size: int) -> str:
@@ -97,25 +213,22 @@ def _request_too_large(finding: Finding, facts: TensorFacts) -> list[Finding]:
 def _non_framework(finding: Finding, facts: GpuFacts) -> Finding:
     evidence, remedies = list(finding.evidence), []
     for pool in facts.other_pools:
-        if pool.reserved and pool.reserved >= _WORTH_RELEASING:
-            sizes = (
-                f"{format_size(pool.reserved)}, of which {format_size(pool.allocated)} is in use"
-            )
-            evidence.append(f"{pool.framework}'s pool has {sizes}.")
-            cached = pool.reserved - pool.allocated
-            if pool.framework not in PREALLOCATION_SETTINGS and cached >= _WORTH_RELEASING:
-                text = f"Empty {pool.framework}'s pool, then run the cell again."
-                remedies.append(Remedy(text, None, cached, None, "free"))
-    if names := facts.preallocators:
-        settings = (PREALLOCATION_SETTINGS[name] for name in names)
-        code = "\n".join(["import os", *(f'os.environ["{k}"] = "{v}"' for k, v in settings)])
-        who = in_words(names)
+        other, reserved = FRAMEWORKS[pool.framework], pool.reserved or 0
+        if reserved >= _WORTH_RELEASING:
+            sizes = f"{format_size(reserved)}, of which {format_size(pool.allocated)} is in use"
+            evidence.append(f"{other.name}'s pool has {sizes}.")
+            if not other.preallocation and reserved - pool.allocated >= _WORTH_RELEASING:
+                text = f"Empty {other.name}'s pool, then run the cell again."
+                remedies.append(Remedy(text, None, reserved - pool.allocated, None, "free"))
+    if names := sorted(framework.name for framework in facts.preallocators):
+        code, who = without_preallocation(facts.preallocators), in_words(names)
         evidence.append(
             f"{who} {'is' if len(names) == 1 else 'are'} loaded, perhaps by another package, and "
             "takes most of the card at first use. That is preallocation, not a leak."
         )
         remedies.append(Remedy("Restart, and run this before any import.", code))
-        finding = replace(finding, title=f"{who} has reserved the GPU beside PyTorch")
+        title = f"{who} has reserved the GPU beside {facts.tensors.failure.framework.name}"
+        finding = replace(finding, title=title)
     elif not remedies and facts.tensors.failure.backend != "mps":
         evidence.append("Neither TensorFlow nor JAX is loaded, so another native library has it.")
         remedies.append(Remedy("Close that library's sessions or models; failing that, restart."))

@@ -1,12 +1,14 @@
 """The findings under a RAM error, and under a worker's death."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nbmem.diagnosis.doctor.ram_rules import shm_remedies
+from nbmem.diagnosis.from_log.explanation import explain_message
 from nbmem.diagnosis.from_log.host import host_finding
 from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
 from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge
+from nbmem.model.explanation import Division, Explanation
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import Holder, in_words
 from nbmem.model.machine import SharedMemory
@@ -22,14 +24,17 @@ _NOTABLE = 64 * MIB
 class HostFacts:
     message: Message
     ram: Ram
-    address_room: int | None
+    address_room: int | None = None
     """What `ulimit -v` leaves, where it is set."""
-    statement: Statement
-    merge: Merge | None
-    idle: Sequence[Idle]
-    largest: Sequence[Holder]
-    held_by_error: int
-    is_guards: bool
+    statement: Statement = field(default_factory=Statement)
+    merge: Merge | None = None
+    idle: Sequence[Idle] = ()
+    largest: Sequence[Holder] = ()
+    held_by_error: int = 0
+
+    @property
+    def is_guards(self) -> bool:
+        return self.message.origin == "nbmem"
 
     @property
     def requested(self) -> int | None:
@@ -45,7 +50,36 @@ class HostFacts:
         return max(0, self.requested - (room or 0)) if self.requested else None
 
 
-def host_figures(facts: HostFacts) -> tuple[str, ...]:
+def explain_ram(facts: HostFacts) -> Explanation:
+    message, ram = facts.message, facts.ram
+    if message.topic != "allocation":
+        return replace(explain_message(message), title="RAM ran out")
+    # Beside a request many times its size, how RAM divides up is beside the point.
+    is_close = (facts.requested or 0) <= ram.limit
+    return Explanation(
+        "host_oom",
+        message.origin,
+        "RAM ran out",
+        message.facts | {"ram_total": ram.limit, "process_used": ram.used},
+        findings=_findings(facts),
+        figures=_figures(facts),
+        divisions=(Division(f"RAM: {format_size(ram.limit)}", ram.slices()),) if is_close else (),
+    )
+
+
+def explain_shared_memory(message: Message, shm: SharedMemory | None) -> Explanation:
+    title, findings = "Shared memory ran out", tuple(filter(None, [_full_shm(message, shm)]))
+    return Explanation(message.kind, message.origin, title, message.facts, (), findings)
+
+
+def explain_kill(message: Message, ram: Ram, peak: int | None, kills: bool | None) -> Explanation:
+    if message.topic not in ("worker-killed", "sigkill"):
+        return replace(explain_message(message), title="A process was killed")
+    title, finding = "A worker was killed", _killed_worker(message, ram, peak, kills)
+    return Explanation("oom_kill", message.origin, title, message.facts, (), (finding,))
+
+
+def _figures(facts: HostFacts) -> tuple[str, ...]:
     ram = facts.ram
     room = f"{format_size(ram.available)} of {format_size(ram.limit)} is available"
     asked = f"Asked for {format_size(facts.requested)}" if facts.requested else ""
@@ -54,7 +88,7 @@ def host_figures(facts: HostFacts) -> tuple[str, ...]:
     return (f"{asked}{'; ' if asked else ''}{room} ({LIMIT_NAMES[ram.limit_source]}).",)
 
 
-def host_findings(facts: HostFacts) -> tuple[Finding, ...]:
+def _findings(facts: HostFacts) -> tuple[Finding, ...]:
     statement, requested = facts.statement, facts.requested
     mistake = (
         (facts.merge and exploding_merge(facts.merge, statement, requested))
@@ -119,7 +153,7 @@ def _no_room(facts: HostFacts) -> Finding:
     return Finding("no-room-in-ram", title, tuple(evidence), tuple(remedies), "error")
 
 
-def full_shared_memory(message: Message, shm: SharedMemory | None) -> Finding | None:
+def _full_shm(message: Message, shm: SharedMemory | None) -> Finding | None:
     finding = host_finding(message)
     if finding is None or shm is None:
         return finding
@@ -135,7 +169,7 @@ def full_shared_memory(message: Message, shm: SharedMemory | None) -> Finding | 
     return replace(finding, title=title, evidence=tuple(evidence), remedies=remedies)
 
 
-def killed_worker(message: Message, ram: Ram, peak: int | None, kills: bool | None) -> Finding:
+def _killed_worker(message: Message, ram: Ram, peak: int | None, kills: bool | None) -> Finding:
     """`kills` is whether the OS counted an OOM kill during the cell, where it keeps a count."""
     who = f"Worker {message.facts['pid']}" if "pid" in message.facts else "A worker"
     if kills:

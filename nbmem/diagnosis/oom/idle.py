@@ -1,9 +1,7 @@
 """Memory that the failing cell has no use for, on a GPU or in RAM."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from nbmem.model.explanation import Explanation
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import as_label, in_words
 from nbmem.model.oom import Idle
@@ -22,7 +20,7 @@ def idle_finding(idle: Idle, shortfall: int | None) -> Finding:
             "starts with less room than the try before."
         )
         remedy = Remedy("Release them, then run the cell again.", None, idle.size, None, "free")
-        title = f"{idle.names[0].capitalize()} still held {size}"
+        title = f"The error from cell {idle.execution_count} still held {size}"
         return Finding("earlier-error", title, (evidence, *fit), (remedy,), "error")
     if idle.sort == "outputs":
         evidence = f"IPython keeps every displayed result: here {names}."
@@ -58,18 +56,6 @@ def freeing_verdict(idle: Sequence[Idle], shortfall: int | None) -> tuple[str, .
 def release_this_error(size: int) -> Remedy:
     text = "Before any retry, release this error's local variables, which IPython keeps."
     return Remedy(text, None, size, "`%debug` loses its locals", "free")
-
-
-def as_repeat(new: Explanation, last: Explanation) -> Explanation:
-    """A rerun's is brief, unless it has more news than the last error being in the way."""
-    codes = {finding.code for finding in new.findings}
-    news = codes - {finding.code for finding in last.findings}
-    if news - {"earlier-error"} or (new.kind, new.causes[:1]) != (last.kind, last.causes[:1]):
-        return new
-    # Such a rerun fails sooner, before what caused the first error shows.
-    hidden = [f for f in last.findings if f.code not in codes] if "earlier-error" in codes else []
-    findings = (*new.findings[:-1], *hidden, *new.findings[-1:])
-    return replace(new, findings=findings, repeats=last.repeats + 1)
 
 
 def _verdict(size: int, shortfall: int | None) -> tuple[str, ...]:

@@ -67,7 +67,9 @@ def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -
     left, right = merge.left, merge.right
     if merge.rows is None or merge.rows <= 2 * (left.shape[0] + right.shape[0]):
         return None
-    tables = f"{left.name} has {left.shape[0]:,} rows and {right.name} has {right.shape[0]:,}"
+    one = as_label(left.name) if left.name else "the left table"
+    other = as_label(right.name) if right.name else "the right table"
+    tables = f"{one} has {left.shape[0]:,} rows and {other} has {right.shape[0]:,}"
     about = "about " * merge.is_estimate
     rows = int(float(f"{merge.rows:.2g}")) if merge.is_estimate else merge.rows
     title = f"The merge would have {about}{rows:,} rows"

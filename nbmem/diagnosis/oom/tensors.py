@@ -27,11 +27,36 @@ class TensorFacts:
     work: Work | None
     kept: Sequence[Kept]
     idle: Sequence[Idle]
-    activations: int
-    """Those of the failing step, with its temporaries."""
-    saved: int
-    """The part of them that is kept only for a backward pass."""
+    graphs: int
+    """The autograd graphs that the failing cell's variables and frames keep."""
+    locals: int
+    """Other tensors that only its frames keep."""
+    unseen: int
+    """What was allocated at the failure, and was not found afterwards."""
     gradients_and_state: int
+
+    @property
+    def activations(self) -> int:
+        """Those of the failing step, with its temporaries."""
+        temporaries = 0 if self.statement.has_comprehension else self._released
+        return self._own_graphs + self.locals + temporaries
+
+    @property
+    def saved(self) -> int:
+        """What the failing step keeps only for a backward pass."""
+        were_graphs = self.statement.has_comprehension and self.work and self.work.builds_graph
+        return self._own_graphs + (self._released if were_graphs else 0)
+
+    @property
+    def _own_graphs(self) -> int:
+        kept = max(
+            (item.size for item in self.kept if item.members in ("graphs", "sum")), default=0
+        )
+        return max(0, self.graphs - kept)
+
+    @property
+    def _released(self) -> int:
+        return self.unseen - sum(part.size for part in self.idle if part.sort == "error")
 
     @property
     def room(self) -> int:
@@ -89,7 +114,7 @@ def _kept(kept: Kept, facts: TensorFacts) -> Finding:
 
 
 def _emptied(kept: Kept) -> list[Remedy]:
-    if "`" in kept.name:  # a local, which goes with the error
+    if kept.is_local:  # it goes with the error
         return []
     if kept.members == "sum":
         return [Remedy("Then detach the sum so far.", f"{kept.name} = {kept.name}.item()")]

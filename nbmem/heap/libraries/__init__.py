@@ -8,16 +8,15 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from nbmem import faults
 from nbmem.heap.parts import TypeReader
 from nbmem.heap.safe_inspect import class_dict, class_name, module_of, mro
+from nbmem.model.frameworks import FRAMEWORKS
 
 T = TypeVar("T")
 
 _FILES = {
     "PIL": "images",
-    "cupy": "cupy",
-    "jax": "jax",
-    "jaxlib": "jax",
     "matplotlib": "images",
     "mmap": "mapped",
     "numpy": "numpy",
@@ -25,8 +24,7 @@ _FILES = {
     "polars": "polars",
     "pyarrow": "arrow",
     "scipy": "scipy",
-    "tensorflow": "tensorflow",
-    "torch": "pytorch",
+    **{package: key for key, framework in FRAMEWORKS.items() for package in framework.packages},
 }
 
 
@@ -47,8 +45,11 @@ def reader_of(kind: type) -> TypeReader | None:
 
 
 def attempt(read: Callable[[Any], T], value: object) -> T | None:
-    """None for an object that is half built, closed, or from a version laid out otherwise."""
+    """Returns None if the object cannot be read. One odd object must not end a walk."""
     try:
         return read(value)
-    except Exception:  # noqa: BLE001 (one odd object must not end the walk)
+    except (KeyError, ValueError, RuntimeError):  # it is half built, closed or deleted
+        return None
+    except Exception as error:  # noqa: BLE001 (a boundary, in a loop too hot for `with`)
+        faults.report(f"measuring a {class_name(type(value))}", error)
         return None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbmem.heap.parts import Buffer, TypeReader
-from nbmem.heap.safe_inspect import instance_dict
+from nbmem.heap.safe_inspect import class_name, instance_dict
 from nbmem.model.tally import RAM
 
 # Pillow pads every other mode to four bytes.
@@ -13,7 +13,7 @@ _PIXEL_SIZES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16L": 2, "I;16B": 2, "I;16
 def _pixels(image: object) -> list[Buffer]:
     stored = instance_dict(image)
     core = stored.get("_im", stored.get("im"))
-    if core is None:  # opened, but not yet decoded
+    if class_name(type(core)) != "ImagingCore":  # not yet decoded, or closed
         return []
     width, height = core.size
     return [Buffer.owned_by(core, RAM, width * height * _PIXEL_SIZES.get(core.mode, 4))]

@@ -44,11 +44,16 @@ def _members(plain: Any) -> list[Any]:
 
 def _describe(value: object) -> str:
     plain = _plain(value)
-    is_view = is_a(_ndarray.base.__get__(value), _ndarray)
     dtype = "structured" if plain.dtype.names else plain.dtype
-    return f"{plain.shape} {dtype}" + (", a view" if is_view else "")
+    return f"{plain.shape} {dtype}" + (", a view" if _is_view(value) else "")
+
+
+def _is_view(value: object) -> bool:
+    return is_a(_ndarray.base.__get__(value), _ndarray)
 
 
 READERS = {
-    "ndarray": TypeReader(_contents, _describe, _ndarray.nbytes.__get__, _ndarray.shape.__get__)
+    "ndarray": TypeReader(
+        _contents, _describe, _ndarray.nbytes.__get__, _ndarray.shape.__get__, is_view=_is_view
+    )
 }

@@ -345,8 +345,9 @@ static PyObject *arm(PyObject *module, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
-static PyObject *take_refusal(PyObject *module, PyObject *unused)
+static PyObject *disarm(PyObject *module, PyObject *unused)
 {
+    checks_room = ceiling = 0;
     long long requested = refusal.requested;
     if (!requested)
         Py_RETURN_NONE;
@@ -359,7 +360,7 @@ static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, "configure(groups, reserve, swap, is_plain_malloc)"},
     {"arm", arm, METH_VARARGS, "arm(checks_room, ceiling): 0 is no ceiling on committed bytes."},
     {"attach_to_numpy", attach_to_numpy, METH_O, "Wrap NumPy's handler, given its _ARRAY_API."},
-    {"take_refusal", take_refusal, METH_NOARGS, "(requested, room, committed, is_over_ceiling)"},
+    {"disarm", disarm, METH_NOARGS, "Returns the last refusal, as the fields of RefusedBlock."},
     {NULL},
 };
 

@@ -25,6 +25,7 @@ class AllocatorHook:
         self._limits = limits
         self._groups: object = None
         self._is_armed = False
+        self._refusal: tuple[int, int, int, bool] | None = None
         self.has_numpy: bool | None = None
         """None until NumPy is imported."""
         try:
@@ -48,7 +49,7 @@ class AllocatorHook:
     def disarm(self) -> None:
         if self._is_armed:
             self._is_armed = False
-            self._native.arm(False, 0)
+            self._refusal = self._native.disarm()
 
     def _attach_to_numpy(self) -> None:
         """NumPy keeps its handler in a context variable, so each cell may need it again."""
@@ -57,9 +58,13 @@ class AllocatorHook:
                 self.has_numpy = self._native.attach_to_numpy(api)
                 return
 
+    def has_refused(self) -> bool:
+        return self._refusal is not None
+
     def take_refusal(self) -> RefusedBlock | None:
-        refusal = self._native and self._native.take_refusal()
-        return RefusedBlock(*refusal) if refusal else None
+        """The last one before it was disarmed."""
+        refusal, self._refusal = self._refusal, None
+        return refusal and RefusedBlock(*refusal)
 
     def _configure(self) -> None:
         room = self._limits.enforced()

@@ -1,38 +1,34 @@
 """Arms the guard for each cell, and hears the watchdog's alarms."""
 
-from __future__ import annotations
-
 import _thread
-import sys
 from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.faults import FaultBoundary
 from nbmem.kernel.guard.allocator_hook import AllocatorHook, RefusedBlock
 from nbmem.kernel.guard.signals import Signals
+from nbmem.kernel.measuring.meter import Span
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellFields
 from nbmem.model.errors import BadInput
 from nbmem.model.guard import Alarm, GuardMode, Protection, WorkerKill, ram_limit_ceiling
 from nbmem.model.readings import Headroom
+from nbmem.system.backends import backend
 from nbmem.watchdog import protocol
+from nbmem.watchdog.launch import Connection
 
 if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
-
     from nbmem.kernel.guard.stopper import Stopper
     from nbmem.kernel.guard.tasks import CellTasks
-    from nbmem.kernel.measuring.meter import Span
-    from nbmem.kernel.session import Session
-    from nbmem.model.life import RunningCell
 
 _HEARING = FaultBoundary("hearing the guard's alarm")
 _SETTINGS = ("guard", "ram_limit")
 
 
 class Guard:
-    def __init__(self, session: Session, shell: InteractiveShell) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._shell = shell
         self._hook = AllocatorHook(session.limits)
         self._signals = Signals(self._on_signal)
         self._mode: GuardMode | None = None
@@ -55,15 +51,19 @@ class Guard:
         self._session.settings.unobserve(self._on_setting, _SETTINGS)
         self._signals.release()
 
-    def on_new_watchdog(self, dumps: int | None) -> None:
-        self._signals.direct_dumps(dumps)
+    def on_new_watchdog(self, connection: Connection | None) -> None:
+        self._signals.direct_dumps(
+            connection.dumps.number if connection and connection.dumps else None
+        )
+        if connection and self._session.ram_limit:
+            connection.events.send(protocol.RamLimit(self._session.ram_limit))
 
     def protection(self) -> Protection:
         """Restores what other code has undone, and tells what then holds."""
         self._on_setting()
         return Protection(
             mode=self._session.settings.guard,
-            is_supported=sys.platform == "linux",
+            is_supported=backend.has_guard,
             has_signal=self._signals.claim(),
             has_watchdog=self._session.link.is_connected,
             has_hook=self._hook.is_built,
@@ -73,19 +73,17 @@ class Guard:
             tightest=self._session.limits.read(0),
         )
 
-    def arm(self, cell: RunningCell, span: Span) -> None:
+    def arm(self, cell: CellFields, source: str, span: Span) -> None:
         self._mode = self._session.settings.guard if self._signals.claim() else None
         self._serial += 1
         self._alarm = self._bound = self._stopper = self._tasks = None
         self._is_cleaning_up = False
         self._start_size = self._bound_start = span.memory.committed
-        if "await" in cell.source or "async " in cell.source:
+        if "await" in source or "async " in source:
             from nbmem.kernel.guard.tasks import tasks_of_new_cell
 
             self._tasks = tasks_of_new_cell()
-        if len(cell.source) > protocol.MAX_SOURCE:
-            cell = replace(cell, source=cell.source[: protocol.MAX_SOURCE])
-        started = protocol.Started(self._serial, cell, span.since, self._start_size, self._mode)
+        started = protocol.STARTED, self._serial, cell, span.since, self._start_size, self._mode
         self._session.link.send(started)
         self._is_armed = True
         self._arm_hook()
@@ -110,6 +108,12 @@ class Guard:
         self._is_importing = is_running
         self._arm_hook()
 
+    def has_news(self) -> bool:
+        """Whether the cell that has just ended had an alarm, or a worker has been killed."""
+        if self._was_signalled:
+            self._hear()
+        return bool(self._alarm or self._kills or self._hook.has_refused())
+
     def take_alarm(self) -> Alarm | None:
         """The gravest alarm of the cell that has just ended."""
         alarm, stopper = self._alarm, self._stopper
@@ -122,8 +126,7 @@ class Guard:
 
     def take_kills(self) -> list[WorkerKill]:
         """The workers killed since this was last asked. That may go on after their cell's end."""
-        if self._was_signalled:
-            self._hear()
+        self.has_news()
         kills, self._kills = self._kills, []
         return kills
 
@@ -142,7 +145,8 @@ class Guard:
     def _arm_hook(self) -> None:
         """An import or a clean-up is refused only what the OS has no room for."""
         if self._is_armed:
-            is_exempt = self._is_importing or self._is_cleaning_up
+            has_ceiling = self._bound is not None or self._session.ram_limit
+            is_exempt = not has_ceiling or self._is_importing or self._is_cleaning_up
             ceiling = None if is_exempt else min(self._ceilings(), default=None)
             self._hook.arm(self._mode == "on", ceiling)
 
@@ -211,10 +215,10 @@ class Guard:
         finally:
             self._is_hearing = False
 
-    def _load_stopper(self) -> Stopper:
+    def _load_stopper(self) -> "Stopper":
         from nbmem.kernel.guard.stopper import Stopper
 
         if self._stopper is None:
-            names = self._shell.user_global_ns
+            names = self._session.shell.user_global_ns
             self._stopper = Stopper(self._session, names, self._tasks, self._on_cleanup)
         return self._stopper

@@ -9,14 +9,14 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from nbmem.diagnosis.guard import stop_message
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.faults import FaultBoundary
 from nbmem.kernel.guard import safe_points
 from nbmem.kernel.guard.errors import GuardInterrupt, GuardMemoryError
 from nbmem.kernel.guard.tripwire import Tripwire
 from nbmem.kernel.session import Session
 from nbmem.model.guard import Alarm, safety_margin
 from nbmem.model.sizes import MIB
-from nbmem.system.allocator import trim_heap
+from nbmem.system.backends import backend
 from nbmem.watchdog import protocol
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Stopper:
         """A signal waits for a long call to end, and that may have freed its memory by then."""
         if alarm.reason == "bound" or alarm.room.source == "setting":
             return False
-        trim_heap()
+        backend.trim_heap()
         room = self._session.limits.enforced()
         return room.available >= safety_margin(room.limit) * 5 // 4
 
@@ -138,7 +138,7 @@ class Stopper:
     def _look(self) -> None:
         """Allocators keep what is freed, so the watchdog may never see the size fall."""
         with _STOPPING:
-            trim_heap()
+            backend.trim_heap()
             if arrow := sys.modules.get("pyarrow.lib"):
                 arrow.default_memory_pool().release_unused()
             if self._session.memory().committed < self._relieved_below:

@@ -11,13 +11,12 @@ from time import thread_time
 
 from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.heap.parts import Root
-from nbmem.heap.safe_inspect import is_a
+from nbmem.heap.safe_inspect import is_a, module_of
 from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.holders.cell_source import Authorship, effects_of
 from nbmem.kernel.holders.listing import record_ledger
-from nbmem.kernel.holders.state import HolderState
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import HolderMaker, take_ledger
-from nbmem.kernel.oom.recognition import is_guards
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.holders import Growth
@@ -45,14 +44,15 @@ class _Likelihood(enum.IntEnum):
 def seconds_for(record: CellRecord) -> float:
     """What a walk after this cell may take."""
     error = vars(sys).get("last_value") if record.status == "error" else None
-    is_stopped = error is not None and (is_a(error, MemoryError) or is_guards(error))
+    is_stopped = is_a(error, MemoryError) or module_of(type(error)).startswith("nbmem.")
     least = _AFTER_A_STOP_SECONDS if is_stopped else _LEAST_SECONDS
     return min(_MOST_SECONDS, max(least, record.seconds * _SHARE_OF_CELL))
 
 
-def find_culprits(session: Session, tracker: HolderState, record: CellRecord) -> tuple[Growth, ...]:
+def find_culprits(session: Session, record: CellRecord) -> tuple[Growth, ...]:
+    state = state_of(session)
     deadline = thread_time() + seconds_for(record) * 0.8
-    search = _CulpritSearch(session, record, tracker.ledger)
+    search = _CulpritSearch(session, record, state.ledger)
     seconds = deadline - thread_time()
     ledger = take_ledger(session, seconds, libraries=False, is_suspect=search.is_suspect)
     blamed = search.divide_growth(ledger)
@@ -62,7 +62,7 @@ def find_culprits(session: Session, tracker: HolderState, record: CellRecord) ->
             ledger, blamed = wider, with_libraries
     for account in blamed:
         if record.execution_count and account.name in search.effects.bound:
-            tracker.made_in[account.name, account.identity] = record.execution_count
+            state.made_in[account.name, account.identity] = record.execution_count
     record_ledger(session, ledger, authorship=search.authorship)
     maker = HolderMaker(session)
     return tuple(Growth(maker.of_account(account), *sizes) for account, sizes in blamed.items())
@@ -77,7 +77,7 @@ class _CulpritSearch:
         self._growth = max(0, record.ram.kept), sum(max(0, g.growth or 0) for g in record.gpus)
         self._earlier = {account.group: account for account in earlier.accounts} if earlier else {}
         key = record.cell_id or record.source
-        recent = (session.history[-age] for age in range(1, min(50, len(session.history)) + 1))
+        recent = session.history.latest(50)
         runs = (run.execution_count for run in recent if (run.cell_id or run.source) == key)
         self._last_run = next(runs, None)
 

@@ -52,7 +52,8 @@ def _plan(session: Session, ledger: HolderLedger, names: Sequence[str], figures:
     errors = [a for a in ledger.accounts if a.kind == "traceback"]
     plots = [a for a in ledger.accounts if a.kind == "figure" and figures]
     identities = {id(shell_caches.namespace(shell)[name]) for name in names}
-    copies = [a for a in ledger.accounts if _is_copy_kept_by_run(a, names, identities)]
+    kept_by_run = (a for a in ledger.accounts if a.kind == "module" and a.root.variable in names)
+    copies = [account for account in kept_by_run if account.identity in identities]
     going = [*named, *copies, *errors, *plots]
     outputs = _outputs_to_drop(ledger, going, identities)
     spared = {
@@ -92,11 +93,6 @@ def _spared_note(output: Account, finalizer: str) -> str:
         f"`{finalizer}` may delete files or end processes. If that is fine, run "
         f"`done = {output.name}` and then `%nbmem free done`."
     )
-
-
-def _is_copy_kept_by_run(account: Account, names: Sequence[str], identities: set[int]) -> bool:
-    is_same_name = account.name.startswith(tuple(f"`{name}` in " for name in names))
-    return account.kind == "module" and is_same_name and account.identity in identities
 
 
 def _outputs_to_drop(

@@ -10,6 +10,7 @@ from nbmem.heap.walk import Key
 from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.holders.cell_source import Effects, effects_of
 from nbmem.kernel.holders.culprits import seconds_for
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker, find_paths, take_marks
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
@@ -36,6 +37,8 @@ def foresee(session: Session, source: str) -> Deletion | None:
             found = take_marks(session, path, _MARKING_SECONDS / min(len(paths), 3), own_only=True)
             if found.tally.size >= _NEVER_LARGE:
                 marks[path] = found
+    if marks:
+        state_of(session).republish(deleting=effects.deleted)
     return Deletion(effects, marks) if marks else None
 
 
@@ -97,6 +100,8 @@ def _least_size(session: Session, record: CellRecord) -> int:
 
 def _may_be_a_newcomer(path: Path, effects: Effects, record: CellRecord) -> bool:
     """What is made after a deletion may get the very address that the deleted object had."""
-    if path.kind == "variable":
-        return path.root in effects.written_after_deleting
-    return path.execution_count is not None and path.execution_count == record.execution_count
+    if path.root.kind == "variable":
+        return path.root.name in effects.written_after_deleting
+    return (
+        record.execution_count is not None and path.root.execution_count == record.execution_count
+    )

@@ -13,6 +13,7 @@ from nbmem.heap.access_paths import unknown_name
 from nbmem.heap.paths import Marks, size_held
 from nbmem.kernel.holders import listing, shell_caches
 from nbmem.kernel.holders.cuts import Cut, plan_cuts
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import (
     COMMAND_SECONDS,
     HolderMaker,
@@ -26,7 +27,7 @@ from nbmem.model.findings import Finding
 from nbmem.model.freed import Freed, FreeStep
 from nbmem.model.holders import Holder
 from nbmem.model.sizes import MIB, format_size
-from nbmem.system.allocator import trim_heap
+from nbmem.system.backends import backend
 
 Part = Literal["gc", "caches"]
 
@@ -101,19 +102,26 @@ def _cut_holders(
     start = _level(session)
     marks = {n: take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names}
     ledger, cuts, spared = plan_cuts(session, names, figures)
-    trim_heap()  # what the walk itself took must not pass for the first cut's
+    backend.trim_heap()  # what the walk itself took must not pass for the first cut's
     steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
     if cuts:
         fall = _Level(*map(sum, zip(fall, start.above(_level(session)), strict=True)))
         ledger = take_ledger(session, COMMAND_SECONDS, libraries=False, with_finalizers=True)
-    if session.holders:
-        session.holders.size_when_released = session.memory().committed
+    state_of(session).size_when_released = session.memory().committed
     findings = tuple(_still_held(session, marks, fall))
     summary = listing.summarise(session, ledger)
     if summary.notes:  # they may blame native code for what a library's global holds
         summary = listing.top(session)
     notes = [*spared, *summary.notes, *_pool_notes(fall)]
-    return Freed(fall.ram, fall.gpu, tuple(steps), False, findings, _largest(summary), tuple(notes))
+    return Freed(
+        ram=fall.ram,
+        gpu=fall.gpu,
+        steps=tuple(steps),
+        dry_run=False,
+        findings=findings,
+        remaining=_largest(summary),
+        notes=tuple(notes),
+    )
 
 
 def _releases(only: Part | None = None) -> list[Release]:
@@ -124,13 +132,13 @@ def _releases(only: Part | None = None) -> list[Release]:
         # Workspaces go to PyTorch's cache, which must then be emptied again.
         for name, release in workspace_releases():
             releases.append((name, _in_turn([release, *(call for _, call in caches)])))
-    return [*releases, ("`malloc_trim`", trim_heap)]
+    return [*releases, ("`malloc_trim`", backend.trim_heap)]
 
 
 def _with_releases(cut: Cut) -> Callable[[], None]:
     """Cutting a reference only hands its memory to a cycle or a cache."""
     caches = [release for _, release in frameworks.cache_releases()]
-    return _in_turn([cut.perform, gc.collect, trim_heap, *caches])
+    return _in_turn([cut.perform, gc.collect, backend.trim_heap, *caches])
 
 
 def _in_turn(calls: list[Callable[[], object]]) -> Callable[[], None]:
@@ -169,8 +177,7 @@ def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> It
         paths = find_paths(session, marks, COMMAND_SECONDS / len(large), is_missing).paths
         held = size_held(paths, marks)
         if held >= MIB:
-            if session.holders:
-                session.holders.remember_deleted({name: marks})
+            state_of(session).remember_deleted({name: marks})
             yield still_held([name], held, [maker.of_path(path) for path in paths])
 
 

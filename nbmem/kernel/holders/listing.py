@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Iterable
 
+from nbmem import frameworks
 from nbmem.diagnosis.reconciliation import (
-    PREALLOCATION_SETTINGS,
     RamFacts,
     divide_gpu,
     divide_ram,
@@ -16,6 +16,7 @@ from nbmem.heap import free_lists
 from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.holders.cell_source import Authorship
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import (
     COMMAND_SECONDS,
     HolderMaker,
@@ -51,7 +52,7 @@ def summarise(session: Session, ledger: HolderLedger) -> Holders:
         named = sum(size for kind, size in parts if kind == "variable")
         if division := divide_gpu(gpu, named, sum(size for _, size in parts) - named):
             divisions.append(division)
-            notes += gpu_notes(gpu, loaded_preallocators())
+            notes += gpu_notes(gpu, frameworks.preallocators())
     hidden = [a for a in ledger.accounts if a.kind in ("output", "traceback")]
     idle = ledger.held_only_by(
         a for a in hidden if a.kind == "traceback" or not ledger.finalizer_run_by(a, hidden)
@@ -72,42 +73,31 @@ def record_ledger(
     authorship: Authorship | None = None,
 ) -> list[Holder]:
     """Keep a walk's result, for the next flag and in the journal. Returns its largest holders."""
-    tracker, earlier = session.holders, session.holders and session.holders.ledger
-    # For a post-mortem, an older list is better than part of a new one.
-    is_worse = (
-        ledger.is_cut_short
-        and earlier
-        and _owned(earlier.accounts).size > _owned(ledger.accounts).size
-    )
-    if tracker:
-        tracker.ledger = ledger
-        present = {(account.name, account.identity) for account in ledger.accounts}
-        tracker.made_in = {key: cell for key, cell in tracker.made_in.items() if key in present}
+    state = state_of(session)
+    earlier, state.ledger = state.ledger.accounts if state.ledger else [], ledger
+    present = {(account.name, account.identity) for account in ledger.accounts}
+    state.made_in = {key: cell for key, cell in state.made_in.items() if key in present}
     authorship = authorship or _authorship(session)
-    maker, failed = HolderMaker(session), _failed_cells(session)
+    maker, failed = HolderMaker(session), session.history.failed()
     holders = [
         maker.of_account(account, _made_in(session, account, authorship, failed))
         if position < _ATTRIBUTED
         else maker.of_account(account)
         for position, account in enumerate(ledger.accounts[:count])
     ]
-    if tracker and not is_worse:
-        largest = zip(holders[:_PUBLISHED], ledger.accounts, strict=False)
-        tracker.listed.replace([(h, a.identity) for h, a in largest if h.ram + h.gpu >= MIB])
-    elif tracker:
-        tracker.listed.update()
+    # For a post-mortem, an older list is better than part of a new one.
+    if ledger.is_cut_short and _owned(earlier).size > _owned(ledger.accounts).size:
+        state.republish()
+    else:
+        state.publish(h for h in holders[:_PUBLISHED] if h.ram + h.gpu >= MIB)
     return holders
-
-
-def loaded_preallocators() -> list[str]:
-    return [name for name in PREALLOCATION_SETTINGS if name.lower() in sys.modules]
 
 
 def why(session: Session, name: str) -> Holders:
     if not isinstance(name, str):
         raise BadInput("why takes the name as text, as in nbmem.why('model')")
     name = name.strip()
-    deleted = session.holders.deleted.get(name) if session.holders else None
+    deleted = state_of(session).deleted.get(name)
     try:
         marks, deleted = take_marks(session, name, COMMAND_SECONDS * 0.2), None
     except BadInput:
@@ -119,7 +109,7 @@ def why(session: Session, name: str) -> Holders:
     notes = [] if is_whole else ["Time ran out before every object was seen: there may be more."]
     maker, authorship = HolderMaker(session), _authorship(session)
     holders = [
-        maker.of_path(path, next(authorship.cells_binding(path.root), None)) for path in paths
+        maker.of_path(path, next(authorship.cells_binding(path.root.name), None)) for path in paths
     ]
     subject = f"the deleted {as_label(name)}" if deleted else as_label(name)
     if not holders:
@@ -143,42 +133,37 @@ def _authorship(session: Session) -> Authorship:
     return Authorship(shell_caches.inputs(session.shell), _MOST_PARSES)
 
 
-def _failed_cells(session: Session) -> set[int | None]:
-    records = list(session.history)  # in a subshell, a cell may end meanwhile
-    return {record.execution_count for record in records if record.status == "error"}
-
-
 def _made_in(
     session: Session, account: Account, authorship: Authorship, failed: set[int | None]
 ) -> int | None:
     if account.kind != "variable":
         return None
-    seen = session.holders and session.holders.made_in.get((account.name, account.identity))
+    seen = state_of(session).made_in.get((account.name, account.identity))
     for count in authorship.cells_binding(account.name):
         # A cell that failed may not have come as far as the assignment.
         if count not in failed or not seen or count <= seen:
             return count
-    return seen or None
+    return seen
 
 
 def _ram_facts(session: Session, ledger: HolderLedger) -> RamFacts:
-    memory, tracker = session.memory(), session.holders
-    if tracker:
-        at_load = min(tracker.size_at_load, tracker.modules_at_load * _MOST_FOR_A_MODULE)
-        started = at_load + session.meter.imports
+    memory, state = session.memory(), state_of(session)
+    if state.at_load:
+        size, modules = state.at_load
+        started = min(size, modules * _MOST_FOR_A_MODULE) + session.meter.imports
     else:
         started = len(sys.modules) * _MOST_FOR_A_MODULE // 2
-    released = tracker and tracker.size_when_released
+    released = state.size_when_released
     return RamFacts(
-        memory.resident,
-        _owned(a for a in ledger.accounts if a.kind == "variable").ram,
-        _owned(a for a in ledger.accounts if a.kind != "variable").ram,
-        memory.mapped_files + started,
-        free_lists.in_python_arenas() or 0,
-        tensorflow.ram_in_pool(),
-        (free_lists.in_malloc() or 0) + free_lists.in_arrow_pool(),
-        bool(released and memory.committed < released + _REGROWTH),
-        ledger.is_cut_short,
+        resident=memory.resident,
+        variables=_owned(a for a in ledger.accounts if a.kind == "variable").ram,
+        hidden=_owned(a for a in ledger.accounts if a.kind != "variable").ram,
+        libraries=memory.mapped_files + started,
+        in_arenas=free_lists.in_python_arenas() or 0,
+        in_tensorflow=tensorflow.ram_in_pool(),
+        in_caches=(free_lists.in_malloc() or 0) + free_lists.in_arrow_pool(),
+        is_just_released=bool(released and memory.committed < released + _REGROWTH),
+        is_cut_short=ledger.is_cut_short,
     )
 
 

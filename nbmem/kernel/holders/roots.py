@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from nbmem.heap.modules import WalkBoundary, is_library_file
 from nbmem.heap.parts import Root
 from nbmem.heap.safe_inspect import instance_dict
 from nbmem.kernel.holders import shell_caches
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.session import Session
 
 
@@ -28,7 +30,7 @@ class Roots:
 
     def __init__(self, session: Session, explained: BaseException | None = None) -> None:
         """The locals of the user's frames in the `explained` error are holders one by one."""
-        self._shell: Any = session.shell
+        self._shell = session.shell
         self._explained = explained
         self.errors = kept_errors(session, explained)
         entries = [entry for error in self.errors for entry in error.entries]
@@ -49,7 +51,7 @@ class Roots:
             where = f"in `{os.path.basename(path)}`, kept by `%run`"
             for name, value in list(names.items()):
                 if not name.startswith("__"):
-                    yield Root(f"`{name}` {where}", "module", value)
+                    yield Root(f"`{name}` {where}", "module", value, variable=name)
 
     def in_libraries(self) -> Iterator[Root]:
         for name, value in shell_caches.remainder(self._shell):
@@ -59,15 +61,11 @@ class Roots:
                 yield root
 
 
-def label_of(session: Session, error: BaseException) -> str:
-    return next(kept.label for kept in kept_errors(session, error) if kept.error is error)
-
-
 def kept_errors(session: Session, explained: BaseException | None = None) -> list[KeptError]:
     found: list[KeptError] = []
     errors = [error for error in shell_caches.errors(session.shell) if error is not explained]
     for error in errors if explained is None else [explained, *errors]:
-        count = session.holders.cell_of_error(error) if session.holders else None
+        count = state_of(session).cell_of_error(error)
         label = "an earlier error" if found else "the last error"
         label = label if count is None else f"the error from cell {count}"
         found.append(KeptError(label, error, frames.entries_of(error), count))
@@ -80,16 +78,18 @@ def kept_errors(session: Session, explained: BaseException | None = None) -> lis
 
 
 def _error_roots(kept: KeptError, is_itemised: bool) -> Iterator[Root]:
+    root = partial(
+        Root, kind="traceback", execution_count=kept.execution_count, error=id(kept.error)
+    )
     # The user's frames first: what they pass to a library is then known by the user's name for it.
     for frame in sorted(frames.frames_kept_by(kept.entries), key=_is_in_library):
         group = None if is_itemised and not _is_in_library(frame) else kept.label
-        for name, value in _locals(frame):
-            yield Root(f"{name} in {kept.label}", "traceback", value, kept.execution_count, group)
-    for function in filter(None, map(frames.function_of, frames.frames_kept_by(kept.entries))):
-        if "<locals>" in function.__qualname__ and function.__defaults__:
-            name = f"`{function.__name__}` in {kept.label}"
-            yield Root(name, "traceback", function, kept.execution_count, kept.label)
-    yield Root("sys.last_value", "traceback", kept.error, kept.execution_count, kept.label)
+        for label, name, value in _locals(frame):
+            yield root(f"{label} in {kept.label}", value=value, group=group, variable=name)
+        function = frames.function_of(frame)
+        if function and "<locals>" in function.__qualname__ and function.__defaults__:
+            yield root(f"`{function.__name__}` in {kept.label}", value=function, group=kept.label)
+    yield root("sys.last_value", value=kept.error, group=kept.label)
 
 
 def _running_roots() -> Iterator[Root]:
@@ -106,13 +106,13 @@ def _running_roots() -> Iterator[Root]:
             frame = frame.f_back
         where = "which is running" if thread == threading.get_ident() else "in another thread"
         for frame in itertools.dropwhile(_is_in_library, reversed(stack)):
-            yield from (Root(f"{name}, {where}", "other", value) for name, value in _locals(frame))
+            yield from (Root(f"{text}, {where}", "other", item) for text, _, item in _locals(frame))
 
 
-def _locals(frame: FrameType) -> Iterator[tuple[str, object]]:
+def _locals(frame: FrameType) -> Iterator[tuple[str, str, object]]:
     if not _is_nbmem(frame):
         for name, value in frames.locals_of(frame).items():
-            yield f"local `{name}` of `{frame.f_code.co_name}()`", value
+            yield f"local `{name}` of `{frame.f_code.co_name}()`", name, value
 
 
 def _is_in_library(frame: FrameType) -> bool:

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from nbmem.heap.safe_inspect import instance_dict, is_a, module_dict, module_of
+from nbmem.model.holders import Holder
 
 _UNDERSCORES = ("_", "__", "___")
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
@@ -67,8 +68,13 @@ def outputs(shell: Any) -> list[Output]:
     return found
 
 
-def output_of(shell: Any, execution_count: int | None) -> object:
-    return shell.history_manager.output_hist.get(execution_count)
+def value_at(shell: Any, holder: Holder) -> object:
+    """What is now in the place of a variable, an output or an error."""
+    if holder.kind == "variable":
+        return namespace(shell).get(holder.name)
+    if holder.kind == "output":
+        return shell.history_manager.output_hist.get(holder.execution_count)
+    return vars(sys).get("last_value") if holder.kind == "traceback" else None
 
 
 def _other_places(shell: Any) -> Iterator[tuple[str, object]]:

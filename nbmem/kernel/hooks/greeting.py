@@ -4,8 +4,8 @@ import contextlib
 import threading
 from typing import Any
 
+from nbmem.faults import FaultBoundary
 from nbmem.kernel import front_end
-from nbmem.kernel.faults import FaultBoundary
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.model.postmortem import PostMortem
@@ -36,7 +36,9 @@ def _report_previous_death(session: Session, shell: Any) -> None:
             with _LOOKING:
                 for report in filter(None, reports):
                     if report.is_news:
-                        session.show(report)
+                        from nbmem.kernel import output
+
+                        output.show(session, report)
 
     searcher = threading.Thread(target=look, daemon=True)
     searcher.start()

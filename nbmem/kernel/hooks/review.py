@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.faults import FaultBoundary
+from nbmem.kernel.guard.guard import Guard
+from nbmem.kernel.holders.state import state_of
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellRecord, RawRecord, build_record
+from nbmem.model.findings import Finding
+from nbmem.model.guard import Alarm
 from nbmem.model.sizes import MIB
 
 if TYPE_CHECKING:
-    from nbmem.kernel.guard.guard import Guard
-    from nbmem.kernel.interface.memwatch import Memwatch
-    from nbmem.kernel.session import Session
-    from nbmem.model.cells import CellRecord
+    from nbmem.kernel.holders.deletions import Deletion
     from nbmem.model.explanation import Explanation
-    from nbmem.model.findings import Finding
-    from nbmem.model.guard import Alarm
     from nbmem.model.holders import Growth
 
+_MAY_DELETE = re.compile(r"(?m)\bx?del\b|= ?None *(?:$|[;#])")
 _MAX_STREAKS = 200
 
 _FLAGGING = FaultBoundary("flagging a cell")
@@ -26,34 +30,61 @@ _EXPLAINING = FaultBoundary("explaining an error")
 _SHOWING = FaultBoundary("showing a result")
 
 
+class CellReport(Protocol):
+    """What `%%memwatch` asks of the hooks."""
+
+    def stop(self) -> None: ...
+
+    def report(self, record: CellRecord, flags: Sequence[Finding]) -> CellRecord: ...
+
+
 class _Streak(NamedTuple):
-    """The latest runs of a cell that kept something on all of them."""
+    """The latest runs of one cell, which moved memory on all of them."""
 
     runs: tuple[CellRecord, ...] = ()
     free_in_malloc: int | None = None
 
 
 class Review:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, guard: Guard) -> None:
         self._session = session
+        self._guard = guard
+        self._holders = state_of(session)
+        self._holders.note_load()
         self._streaks: dict[str, _Streak] = {}
-        self._previous: CellRecord | None = None
         self._workers = 0
+        self._deletion: Deletion | None = None
+        self._blamed: tuple[Growth, ...] | None = None
+
+    def foresee_deletions(self, source: str) -> None:
+        if _MAY_DELETE.search(source):
+            with _WALKING:
+                from nbmem.kernel.holders import deletions
+
+                self._deletion = deletions.foresee(self._session, source)
+
+    def is_uneventful(self, raw: RawRecord) -> bool:
+        """Whether a cell that succeeded needs no review. If so, it has been dealt with."""
+        if self._has_moved(raw) or self._deletion or self._guard.has_news():
+            return False
+        (_, cell_id, source, _), _, _ = raw
+        self._streaks.pop(cell_id or source, None)
+        self._workers = self._session.meter.workers()
+        self._holders.republish()
+        return True
 
     def conclude(
-        self,
-        record: CellRecord,
-        error: BaseException | None,
-        guard: Guard,
-        memwatch: Memwatch | None,
+        self, raw: RawRecord, error: BaseException | None, memwatch: CellReport | None
     ) -> CellRecord:
+        record = build_record(raw)
         flags: tuple[Finding, ...] = ()
-        alarm, explanation = guard.take_alarm(), None
+        alarm, explanation, self._blamed = self._guard.take_alarm(), None, None
+        if error is not None:
+            self._holders.note_error(record.execution_count)
         with _FLAGGING:
-            flags = self._flags(record)
+            flags = self._flags(record, self._has_moved(raw))
         with _WALKING:
-            if self._session.holders and (held := self._session.holders.after_cell(record)):
-                flags += (held,)
+            flags += self._still_held(record)
         if error is not None:
             with _EXPLAINING:
                 explanation = self._explain(record, error, alarm)
@@ -66,12 +97,12 @@ class Review:
                 flags += (alarm_finding(alarm),)
             else:  # a warning, which was shown when it came
                 record = replace(record, findings=(alarm_finding(alarm),))
-        if kills := guard.take_kills():
+        if kills := self._guard.take_kills():
             from nbmem.diagnosis.guard import kills_finding
+            from nbmem.kernel import output
 
-            with _SHOWING:
-                self._session.publish("warning", ended := kills_finding(kills))
-                self._session.show(ended)
+            self._session.publish("warning", ended := kills_finding(kills))
+            output.show(self._session, ended)
             record = replace(record, findings=(*record.findings, ended))
         if flags or explanation:
             found = explanation.findings if explanation else ()
@@ -81,12 +112,17 @@ class Review:
                 record = self._show(record, flags, explanation, memwatch)
         return record
 
-    def _flags(self, record: CellRecord) -> tuple[Finding, ...]:
-        previous, self._previous = self._previous, record
+    def _has_moved(self, raw: RawRecord) -> bool:
+        _, _, (_, (before, _, peak, *_), tree_peak, gpus, _) = raw
+        if max(peak, (tree_peak or 0) - self._workers) - before >= MIB:
+            return True
+        return bool(gpus) and any((gpu.peak or 0) - (gpu.before or 0) >= MIB for gpu in gpus)
+
+    def _flags(self, record: CellRecord, has_moved: bool) -> tuple[Finding, ...]:
         key = record.cell_id or record.source
         earlier = self._streaks.pop(key, _Streak())
         workers_before, self._workers = self._workers, self._session.meter.workers()
-        if not _has_moved(record, workers_before):
+        if not has_moved:
             return ()
         from nbmem.diagnosis import flags
 
@@ -99,13 +135,13 @@ class Review:
             *[getattr(settings, name) for name in flags.Thresholds._fields]
         )
         facts = flags.CellFacts(
-            streak.runs,
-            previous,
-            (workers_before, self._workers),
-            self._session.meter.passing_files,
-            _left_in_malloc(earlier, streak),
-            room,
-            thresholds,
+            runs=streak.runs,
+            previous=next(iter(self._session.history.latest(1)), None),
+            workers=(workers_before, self._workers),
+            passing_files=self._session.meter.passing_files,
+            left_in_malloc=_left_in_malloc(earlier, streak),
+            room=room,
+            thresholds=thresholds,
         )
         if not flags.raise_flags(facts, None):
             return ()
@@ -113,8 +149,21 @@ class Review:
 
     def _culprits(self, record: CellRecord) -> tuple[Growth, ...]:
         with _WALKING:
-            if self._session.holders:
-                return self._session.holders.culprits(record)
+            from nbmem.kernel.holders.culprits import find_culprits
+
+            if self._blamed is None:
+                self._blamed = find_culprits(self._session, record)
+        return self._blamed or ()
+
+    def _still_held(self, record: CellRecord) -> tuple[Finding, ...]:
+        self._holders.republish()
+        deletion, self._deletion = self._deletion, None
+        if deletion:
+            from nbmem.kernel.holders import deletions
+
+            if finding := deletions.review(self._session, deletion, record):
+                self._holders.remember_deleted(deletion.marks)
+                return (finding,)
         return ()
 
     def _explain(
@@ -146,7 +195,7 @@ class Review:
         record: CellRecord,
         flags: tuple[Finding, ...],
         explanation: Explanation | None,
-        memwatch: Memwatch | None,
+        memwatch: CellReport | None,
     ) -> CellRecord:
         from nbmem.kernel import output
 
@@ -173,9 +222,3 @@ def _left_in_malloc(earlier: _Streak, now: _Streak) -> int:
     if earlier.free_in_malloc is None or now.free_in_malloc is None:
         return 0
     return now.free_in_malloc - earlier.free_in_malloc
-
-
-def _has_moved(record: CellRecord, workers_before: int) -> bool:
-    if max(record.ram.peak, (record.tree_peak or 0) - workers_before) - record.ram.before >= MIB:
-        return True
-    return any((gpu.peak or 0) - (gpu.before or 0) >= MIB for gpu in record.gpus)

@@ -1,45 +1,65 @@
-"""The hooks around every cell. For an ordinary cell they do very little."""
+"""The hooks around every cell.
 
-from __future__ import annotations
+They run once between thousands of other calls, with cold caches, so each function that an ordinary
+cell passes through costs several microseconds. Such a cell leaves only a raw record.
+"""
 
 import ast
+import os
 import sys
 import threading
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbmem import faults
+from nbmem.faults import FaultBoundary
 from nbmem.kernel import front_end
-from nbmem.kernel.faults import FaultBoundary
 from nbmem.kernel.guard.guard import Guard
 from nbmem.kernel.hooks.import_watch import ImportWatch
-from nbmem.kernel.hooks.review import Review
-from nbmem.model.life import RunningCell
+from nbmem.kernel.hooks.review import CellReport, Review
+from nbmem.kernel.measuring.meter import Span
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellFields, CellRecord, RawRecord
 from nbmem.watchdog import protocol
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
-
-    from nbmem.kernel.interface.memwatch import Memwatch
-    from nbmem.kernel.measuring.meter import Span
-    from nbmem.kernel.session import Session
-    from nbmem.watchdog.launch import Connection
+from nbmem.watchdog.launch import Connection
 
 _NOT_WORK = ("%", "#", "import nbmem", "get_ipython()")
 
-_WALKING = FaultBoundary("looking for what holds memory")
 _STARTING = FaultBoundary("starting to measure a cell")
 _ENDING = FaultBoundary("measuring a cell")
 _IMPORTING = FaultBoundary("measuring an import")
 
+active: "Tracker | None" = None
+"""Set while cells are tracked."""
+
 
 @dataclass(slots=True)
 class OpenCell:
-    cell: RunningCell
+    fields: CellFields
+    source: str
     span: Span
     earlier_error: int
     """The id of `sys.last_value`: keeping the error itself would keep its frames alive."""
-    memwatch: Memwatch | None = None
+    memwatch: CellReport | None = None
+
+
+def start(session: Session, for_one_cell: bool = False) -> None:
+    global active
+    if active is None and session.shell:
+        active = Tracker(session, for_one_cell)
+        active.install()
+
+
+def stop() -> None:
+    global active
+    tracker, active = active, None
+    if tracker:
+        tracker.remove()
+
+
+def running_cell() -> OpenCell | None:
+    return active.open_cell if active else None
 
 
 class _Interrupter(ast.NodeTransformer):
@@ -47,34 +67,33 @@ class _Interrupter(ast.NodeTransformer):
         return ast.parse("raise KeyboardInterrupt")
 
 
-_INTERRUPTER = _Interrupter()
-
-
 class Tracker:
-    def __init__(self, session: Session, shell: InteractiveShell, for_one_cell: bool) -> None:
+    def __init__(self, session: Session, for_one_cell: bool) -> None:
         self.open_cell: OpenCell | None = None
-        self.guard = Guard(session, shell)
+        self.guard = Guard(session)
         self._session = session
-        self._shell = shell
+        self._shell = session.shell
         self._for_one_cell = for_one_cell
-        self._review = Review(session)
+        self._review = Review(session, self.guard)
         self._imports = ImportWatch(self._before_import, self._after_import)
         self._size_before_import = 0
+        self._interrupter: _Interrupter | None = None
         self._main_thread = threading.main_thread().ident
         self._depth = 0
-        self._next_count = shell.execution_count
+        self._next_count = self._shell.execution_count
 
-    def start(self) -> None:
+    def install(self) -> None:
         session = self._session
-        session.tracker = self
+        session.is_tracking = True
         self.guard.install()
         session.link.on_connection = self._on_connection
         session.link.start(protocol.Hello(session.identity, session.journal))
         self._imports.install()
         self._shell.events.register("pre_run_cell", self._before)
         self._shell.events.register("post_run_cell", self._after)
+        self._adopt_running_cell()
 
-    def stop(self) -> None:
+    def remove(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before)
         self._shell.events.unregister("post_run_cell", self._after)
         self._imports.remove()
@@ -85,17 +104,16 @@ class Tracker:
         self._session.link.stop()
         self._session.link.on_connection = lambda connection: None
         self.guard.remove()
-        self._session.tracker = self.open_cell = None
+        self._session.is_tracking, self.open_cell = False, None
 
-    def adopt_running_cell(self) -> None:
-        """Track the rest of the cell that turned nbmem on, if it holds other code."""
+    def _adopt_running_cell(self) -> None:
+        """Tracks the rest of the cell that turned nbmem on, if it holds other code."""
         result = self._shell.displayhook.exec_result
         if result and result.info and not result.info.silent:
             lines = [line.strip() for line in result.info.raw_cell.splitlines()]
             has_code = any(line and not line.startswith(_NOT_WORK) for line in lines)
             if has_code or self._for_one_cell:
-                self._next_count = result.execution_count
-                self._depth += 1
+                self._next_count, self._depth = result.execution_count, 1
                 self._begin(result.info)
 
     def _before(self, info: Any) -> None:
@@ -107,25 +125,22 @@ class Tracker:
             try:
                 self._begin(info)
             except KeyboardInterrupt:  # IPython would print it, and run the cell all the same
-                self._shell.ast_transformers.append(_INTERRUPTER)
+                self._interrupter = _Interrupter()
+                self._shell.ast_transformers.append(self._interrupter)
                 if self.open_cell is None:
-                    self._open(info)
+                    self._begin(info)
 
     def _begin(self, info: Any) -> None:
-        with _WALKING:
-            if self._session.holders:
-                self._session.holders.before_cell(info.raw_cell)
-        self._open(info)
-
-    def _open(self, info: Any) -> None:
         with _STARTING:
+            source = info.raw_cell
+            if ("del" in source or "None" in source) and not self._interrupter:
+                self._review.foresee_deletions(source)
             # `shell.execution_count` is already one ahead here on IPython 9.
             count = self._next_count if info.store_history else None
-            cell_id = front_end.cell_id(self._shell, info)
-            cell = RunningCell(count, cell_id, info.raw_cell, time.time())
+            cell = count, front_end.cell_id(self._shell, info), source, time.time()
             span = self._session.meter.begin()
-            self.open_cell = OpenCell(cell, span, id(getattr(sys, "last_value", None)))
-            self.guard.arm(cell, span)
+            self.open_cell = OpenCell(cell, source, span, id(vars(sys).get("last_value")))
+            self.guard.arm(_shortened(cell, protocol.MAX_SOURCE), source, span)
 
     def _after(self, result: Any) -> None:
         self._next_count = self._shell.execution_count
@@ -134,42 +149,41 @@ class Tracker:
         if is_blank or not self._depth or threading.get_ident() != self._main_thread:
             return
         self._depth -= 1
-        if _INTERRUPTER in self._shell.ast_transformers:
-            self._shell.ast_transformers.remove(_INTERRUPTER)
+        if self._interrupter:
+            self._shell.ast_transformers.remove(self._interrupter)
+            self._interrupter = None
         if self._depth == 0 and (open_cell := self.open_cell):
             self.open_cell = None
             with _ENDING:
                 self._finish(open_cell, _error_of(result, open_cell.earlier_error))
-            if self._for_one_cell and self._session.tracker is self:
-                self.stop()
+            while faults.unrecorded:
+                self._session.publish("fault", faults.unrecorded.pop(0))
+            if self._for_one_cell and active is self:
+                stop()
 
-    def _finish(self, open_cell: OpenCell, error: BaseException | None) -> None:
-        session, memwatch = self._session, open_cell.memwatch
+    def _finish(self, cell: OpenCell, error: BaseException | None) -> None:
+        session, memwatch = self._session, cell.memwatch
         self.guard.disarm(has_failed=error is not None)
         if memwatch:
             memwatch.stop()
+        stored: RawRecord | CellRecord | None = None
         try:
-            record = session.meter.end(
-                open_cell.span, open_cell.cell, "ok" if error is None else "error", bool(memwatch)
-            )
-            record = self._review.conclude(record, error, self.guard, memwatch)
-        except BaseException:
-            session.link.send(protocol.Ended())
-            raise
-        source = record.source[: protocol.MAX_FINISHED_SOURCE]
-        is_brief = source == record.source and not record.timeline
-        session.link.send(record if is_brief else replace(record, source=source, timeline=()))
-        session.history.append(record)
-        while len(session.history) > session.settings.history_size:
-            session.history.popleft()
+            measured = session.meter.end(cell.span, timeline=bool(memwatch))
+            raw: RawRecord = cell.fields, "ok" if error is None else "error", measured
+            if error is None and not memwatch and self._review.is_uneventful(raw):
+                session.history.add(raw, session.settings.history_size)
+                stored = _shortened(cell.fields, protocol.MAX_FINISHED_SOURCE), "ok", measured
+            else:
+                record = self._review.conclude(raw, error, memwatch)
+                session.history.add(record, session.settings.history_size)
+                source = record.source[: protocol.MAX_FINISHED_SOURCE]
+                stored = replace(record, source=source, timeline=())
+        finally:
+            session.link.send((protocol.ENDED, stored))
 
     def _on_connection(self, connection: Connection | None) -> None:
         self._session.meter.on_new_watchdog()
-        self.guard.on_new_watchdog(
-            connection.dumps.number if connection and connection.dumps else None
-        )
-        if connection and self._session.ram_limit:
-            connection.events.send(protocol.RamLimit(self._session.ram_limit))
+        self.guard.on_new_watchdog(connection)
 
     def _before_import(self) -> None:
         with _IMPORTING:
@@ -183,11 +197,20 @@ class Tracker:
             self.guard.on_import(is_running=False)
 
 
+def _shortened(cell: CellFields, length: int) -> CellFields:
+    count, cell_id, source, started = cell
+    return count, cell_id, source[:length], started
+
+
 def _error_of(result: Any, earlier_error: int) -> BaseException | None:
     """Under `%run`, `%%capture` and an older `%%time`, only `sys.last_value` knows."""
-    latest = getattr(sys, "last_value", None)
+    latest = vars(sys).get("last_value")
     candidates = [result.error_in_exec, result.error_before_exec] if result else []
     for error in (*candidates, latest if id(latest) != earlier_error else None):
         if isinstance(error, BaseException):
             return error
     return None
+
+
+if hasattr(os, "register_at_fork"):  # after the session's, which lets go of the watchdog
+    os.register_at_fork(after_in_child=stop)

@@ -11,7 +11,8 @@ from IPython.display import display
 
 import nbmem
 from nbmem import options, render
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.faults import FaultBoundary
+from nbmem.kernel.hooks import tracker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.render.blocks import Card, Prose
@@ -51,10 +52,10 @@ def close_widget(widget: Any) -> None:
 
 def on_main_thread(session: Session, action: Callable[[], object]) -> None:
     """Between cells: a click may arrive on a subshell's thread, or while a cell awaits."""
-    loop = session.shell.kernel.io_loop  # type: ignore[union-attr]
+    loop = session.shell.kernel.io_loop
     if threading.current_thread() is not threading.main_thread():
         loop.add_callback(on_main_thread, session, action)
-    elif session.tracker and session.tracker.open_cell:
+    elif tracker.running_cell():
         loop.call_later(_RETRY_SECONDS, on_main_thread, session, action)
     else:
         action()

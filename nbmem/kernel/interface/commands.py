@@ -4,7 +4,8 @@ import argparse
 
 import nbmem
 from nbmem import options
-from nbmem.kernel import extension, output
+from nbmem.kernel import output
+from nbmem.kernel.hooks import tracker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 
@@ -58,15 +59,15 @@ def _perform(session: Session, args: argparse.Namespace, body: str | None) -> ob
             return f"Wrote `{reporting.write(session, args.file)}`."
         case "guard":
             session.settings.guard = args.mode or session.settings.guard
-            if session.tracker is None:
+            if tracker.active is None:
                 return "Tracking is off, and the guard with it. `%nbmem on` resumes both."
             from nbmem.diagnosis.guard import describe_protection
 
-            return describe_protection(session.tracker.guard.protection())
+            return describe_protection(tracker.active.guard.protection())
         case "on":
-            extension.start_tracking(session)
+            tracker.start(session)
             return "nbmem is tracking cells."
         case "off":
-            extension.stop_tracking(session)
+            tracker.stop()
             return "nbmem is off until `%nbmem on`. The history is kept."
     return nbmem.status()

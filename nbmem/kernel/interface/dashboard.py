@@ -7,11 +7,12 @@ from typing import Any
 import ipywidgets
 
 from nbmem import render
+from nbmem.faults import FaultBoundary
 from nbmem.journal.latest import latest_status
-from nbmem.kernel import actions, front_end
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.kernel import front_end, output
 from nbmem.kernel.holders import listing
-from nbmem.kernel.interface import buttons
+from nbmem.kernel.hooks import tracker
+from nbmem.kernel.interface import buttons, operations
 from nbmem.kernel.session import Session
 from nbmem.model.holders import Holder, as_label
 from nbmem.render import glance
@@ -19,6 +20,7 @@ from nbmem.render.blocks import Card, Prose
 
 _LIVE_SECONDS = 0.5
 _MAX_HOLDERS = 6
+_MAX_CELLS = 500
 
 _REFRESHING = FaultBoundary("refreshing the dashboard")
 
@@ -29,7 +31,7 @@ def show(session: Session) -> None:
     """A new dashboard replaces the last, so that only one is kept fresh."""
     global _shown
     if not front_end.has_widgets(session.shell):
-        session.show(session.status())
+        output.show(session, session.status())
         return
     if _shown:
         _shown.close()
@@ -69,23 +71,21 @@ class Dashboard:
             self._shell.events.unregister("post_run_cell", self._after_cell)
 
     def _after_cell(self, result: object) -> None:
-        tracker, history = self._session.tracker, self._session.history
         with _REFRESHING:
-            if tracker is None:
+            if tracker.active is None:
                 self._stop()
                 _say(self._outcome, "Tracking is off. `%nbmem on`, then `%nbmem dashboard` again.")
-            elif tracker.open_cell is None:  # else this was a nested cell, or a subshell's
-                self._refresh(with_holders=bool(history and glance.badge(history[-1])))
+            elif not tracker.running_cell():  # else this was a nested cell, or a subshell's
+                self._refresh(with_holders=any(map(glance.badge, self._session.history.latest(1))))
 
     def _follow(self) -> None:
         """Only while a cell runs: messages from an idle kernel would keep it from being culled."""
         while not self._stopped.wait(_LIVE_SECONDS):
-            tracker = self._session.tracker
-            if tracker and tracker.open_cell:
+            if tracker.running_cell():
                 with _REFRESHING:
                     # From the journal, since the cell's hooks must find the watchdog free.
                     status = latest_status(self._session.journal)
-                    if status and tracker.open_cell:
+                    if status and tracker.running_cell():
                         self._gauges.value = render.to_html(status)
 
     def _refresh(self, with_holders: bool) -> None:
@@ -94,20 +94,21 @@ class Dashboard:
             largest = [h for h in listing.top(session)[:_MAX_HOLDERS] if glance.is_weighty(h)]
             self._holders.value = render.to_html(glance.holders_card(largest))
             self._picker.offer(largest)
-        self._cells.value = render.to_html(glance.cells_card(list(session.history)))
+        self._cells.value = render.to_html(
+            glance.cells_card(session.history.latest(_MAX_CELLS)[::-1])
+        )
         self._gauges.value = render.to_html(session.status())
 
-    def _act(self, action: actions.Action, name: str = "") -> None:
+    def _act(self, action: operations.Action, name: str = "") -> None:
         answer = self._picker.answer if name else self._outcome
 
         def perform() -> None:
             with FaultBoundary("acting on a click"):
-                card = None if action == "top" else actions.perform(self._session, action, name)
+                card = None if action == "top" else operations.perform(self._session, action, name)
                 self._refresh(with_holders=action != "why")
                 answer.value = render.to_html(card) if card else ""
 
-        tracker = self._session.tracker
-        is_busy = tracker and tracker.open_cell
+        is_busy = tracker.running_cell()
         _say(answer, "Waiting for the running cell to finish." if is_busy else "Working…")
         buttons.on_main_thread(self._session, perform)
 
@@ -115,7 +116,7 @@ class Dashboard:
 class HolderPicker:
     """Chooses a holder, to ask why it is held, or to delete it after a second click."""
 
-    def __init__(self, act: Callable[[actions.Action, str], None]) -> None:
+    def __init__(self, act: Callable[[operations.Action, str], None]) -> None:
         self.answer = _html()
         self._act = act
         self._deletable: set[str] = set()

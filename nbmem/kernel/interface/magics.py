@@ -92,6 +92,8 @@ def unwrap_memwatch(lines: list[str]) -> list[str]:
     A cell magic that ran the body itself would lose errors, results, `;` and top-level `await`.
     """
     first = lines[0] if lines else ""
+    if "memwatch" not in first:
+        return lines
     if match := re.fullmatch(r"%%memwatch(\s.*)?", first, re.DOTALL):
         call = _call((match[1] or "").strip())
         code = next((i for i, line in enumerate(lines) if i and line.strip()), len(lines))

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from nbmem import options
+from nbmem.faults import FaultBoundary
 from nbmem.frameworks.pytorch_history import AllocatorHistory
-from nbmem.kernel import extension, output
-from nbmem.kernel.faults import FaultBoundary
+from nbmem.kernel import output
+from nbmem.kernel.hooks import tracker
 from nbmem.kernel.hooks.import_watch import ImportWatch
 from nbmem.kernel.lines.recording import LineRecording
 from nbmem.kernel.session import Session
@@ -44,12 +45,12 @@ class Memwatch:
         """`filename` is that of the cell's body, where it was compiled apart from the magic."""
         session = self._session
         if self._args.limit:
-            if not (session.tracker and session.tracker.open_cell):
+            if not (tracker.active and tracker.running_cell()):
                 raise BadInput("--limit works only inside a cell")
             session.link.ask(time.monotonic(), patience=3)  # it may still be starting
-            session.tracker.guard.bind(self._args.limit.of(session.limits.read(0).limit))
+            tracker.active.guard.bind(self._args.limit.of(session.limits.read(0).limit))
             if filename:  # the cell that called the magic goes on afterwards
-                self._running.callback(session.tracker.guard.bind, None)
+                self._running.callback(tracker.active.guard.bind, None)
         if self._args.lines or self._args.snapshot:
             self._start_history()
         if self._args.lines:
@@ -104,15 +105,14 @@ class Memwatch:
 def watch_rest_of_cell(session: Session, line: str) -> None:
     """The hooks report on the cell when it ends, so its code runs exactly as it would have."""
     memwatch = Memwatch(session, line)
-    if session.tracker is None:
-        extension.start_tracking(session, for_one_cell=True)
-    open_cell = session.tracker and session.tracker.open_cell
+    tracker.start(session, for_one_cell=True)
+    open_cell = tracker.running_cell()
     if not open_cell or threading.current_thread() is not threading.main_thread():
         raise BadInput("this request is silent or in a subshell; use `with nbmem.watch()` there")
     if open_cell.memwatch:
         raise BadInput("a cell takes one %%memwatch; give it all the options")
     open_cell.memwatch = memwatch
-    memwatch.start(open_cell.cell.source)
+    memwatch.start(open_cell.source)
 
 
 def watch_statement(
@@ -120,7 +120,7 @@ def watch_statement(
 ) -> object:
     """Run it in the caller's scope, and return its value if it ends in an expression."""
     __tracebackhide__ = True
-    shell: Any = session.shell
+    shell = session.shell
     if not statement.strip() or statement.lstrip().startswith(("--", "-o ")):
         raise BadInput("%memwatch takes a statement; options belong to %%memwatch")
     source = shell.transform_cell(statement)

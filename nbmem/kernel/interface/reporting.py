@@ -3,10 +3,10 @@
 import time
 from pathlib import Path
 
+from nbmem.faults import FaultBoundary
 from nbmem.inquiry.report_file import ReportFile
 from nbmem.inquiry.samples import samples_in, timeline
 from nbmem.journal.reader import read_entries
-from nbmem.kernel.faults import FaultBoundary
 from nbmem.kernel.holders import listing
 from nbmem.kernel.session import Session
 from nbmem.model.holders import Holder
@@ -18,9 +18,17 @@ _MAX_HOLDERS = 50
 def write(session: Session, name: str) -> Path:
     file, status, now = ReportFile(name), session.status(), time.time()
     samples = [*samples_in(read_entries(session.journal)), StatusSample(now, status)]
-    cells, notebook = tuple(session.history), session.identity.notebook
+    cells, notebook = tuple(session.history.records()), session.identity.notebook
     file.write(
-        Report(FORMAT, notebook, now, status, timeline(samples), cells, largest_holders(session))
+        Report(
+            format=FORMAT,
+            notebook=notebook,
+            created=now,
+            status=status,
+            timeline=timeline(samples),
+            cells=cells,
+            holders=largest_holders(session),
+        )
     )
     return file.path
 

@@ -1,6 +1,5 @@
 """Readings that are cheap enough to take at every line."""
 
-import os
 import time
 from typing import NamedTuple
 
@@ -8,9 +7,7 @@ from nbmem import frameworks
 from nbmem.kernel.measuring.meter import SpanMeter
 from nbmem.model.gpus import PoolReading
 from nbmem.model.sizes import MIB
-from nbmem.system.process import HAS_PROC
 
-_PAGE = os.sysconf("SC_PAGE_SIZE") if HAS_PROC else 0
 _TOO_BRIEF_FOR_A_SPIKE = 0.0004  # seconds; pages are touched at 20 GB/s at the most
 
 
@@ -33,8 +30,6 @@ class Gauge:
         self.counts_allocations = True
         """Whether every framework in use tells `gpu_ever`."""
         self._meter = meter
-        # A tenth of the cost of the file that has the high-water mark.
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if HAS_PROC else None
         self.has_exact_peaks = meter.restart_peak()
         self._mark = meter.memory().peak or 0
         self._pools = frameworks.read_pools()
@@ -58,13 +53,7 @@ class Gauge:
         return Reading(now, time.thread_time(), ram, peak, *self._gpu)
 
     def resident(self) -> int:
-        if self._statm is None:
-            return self._meter.memory().resident
-        return int(os.pread(self._statm, 64, 0).split()[1]) * _PAGE
-
-    def close(self) -> None:
-        if self._statm is not None:
-            os.close(self._statm)
+        return self._meter.resident()
 
     def _lower_mark(self, ram: int, mark: int) -> None:
         is_lowered = mark > ram + MIB // 2 and self._meter.restart_peak()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from inspect import CO_COROUTINE
 from types import CodeType, FrameType
 
-from nbmem.kernel import faults
+from nbmem import faults
 from nbmem.kernel.lines import monitoring
 from nbmem.kernel.lines.events import Source
 from nbmem.kernel.lines.gauge import Gauge

@@ -7,7 +7,6 @@ import time
 import traceback
 from dataclasses import replace
 from types import FrameType
-from typing import Any
 
 from nbmem.frameworks.pytorch_history import AllocatorHistory
 from nbmem.kernel.lines.gauge import Gauge
@@ -22,7 +21,7 @@ from nbmem.model.sizes import MIB
 class LineRecording:
     def __init__(self, session: Session, source: str, filename: str | None) -> None:
         """Without the `filename` of a body that is yet to run, the calling cell is followed."""
-        shell: Any = session.shell
+        shell = session.shell
         self._frame: FrameType | None = sys._getframe()
         first = 2
         if filename is None:
@@ -41,12 +40,9 @@ class LineRecording:
         self._profiler.start(frame)
 
     def stop(self) -> None:
-        try:
-            self._profiler.detach()
-            if os.getpid() == self._pid:  # a forked child only lets go
-                self._profiler.finish()
-        finally:
-            self._gauge.close()
+        self._profiler.detach()
+        if os.getpid() == self._pid:  # a forked child only lets go
+            self._profiler.finish()
 
     @property
     def notes(self) -> list[str]:
@@ -83,15 +79,17 @@ class LineRecording:
         gauge = self._gauge
         return tuple(
             LineUse(
-                line.number,
-                line.growth,
-                line.peak,
-                line.gpu_growth if gauge.has_gpu else None,
-                line.gpu_peak if gauge.has_gpu else None,
-                gauge.has_gpu and gauge.counts_allocations and _has_sure_gpu_peak(line),
-                line.estimated,
-                line.text,
-                execution_count,
+                line=line.number,
+                growth=line.growth,
+                peak=line.peak,
+                gpu_growth=line.gpu_growth if gauge.has_gpu else None,
+                gpu_peak=line.gpu_peak if gauge.has_gpu else None,
+                gpu_peak_exact=gauge.has_gpu
+                and gauge.counts_allocations
+                and _has_sure_gpu_peak(line),
+                estimated=line.estimated,
+                source=line.text,
+                execution_count=execution_count,
             )
             for _, line in sorted(listing.lines.items())
             if not line.text.lstrip().startswith("%%memwatch")

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from nbmem.kernel import faults
+from nbmem import faults
 from nbmem.model.guard import WorkerKill
 from nbmem.watchdog import protocol
 from nbmem.watchdog.launch import Connection, launch

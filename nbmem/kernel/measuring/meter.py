@@ -4,18 +4,16 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from nbmem import frameworks
-from nbmem.kernel import faults
+from nbmem import faults, frameworks
 from nbmem.kernel.measuring.gpu_use import GpuReadings, PoolKey, gpu_uses, pool_key
 from nbmem.kernel.measuring.link import Link
 from nbmem.kernel.settings import NbMem
-from nbmem.model.cells import CellRecord, GpuUse, Point, RamUse
+from nbmem.model.cells import GpuUse, Measurement, Point
 from nbmem.model.gpus import DriverReading, PoolReading
-from nbmem.model.life import RunningCell
 from nbmem.model.readings import ProcessMemory
-from nbmem.system.process import ProcessReader
+from nbmem.system.backends import backend
 from nbmem.watchdog import protocol
 
 _HOOK_PATIENCE = 0.04
@@ -28,10 +26,11 @@ _POOL_SECONDS = 0.02
 class Span:
     since: float
     memory: ProcessMemory
-    gpus: GpuReadings
+    cards: tuple[DriverReading, ...]
+    pools: tuple[PoolReading, ...]
     imports: int
-    peak: int
     is_peak_restarted: bool
+    peak: int = 0
     pool_peaks: dict[PoolKey, int] = field(default_factory=dict)
 
 
@@ -43,7 +42,8 @@ class SpanMeter:
         """Of the last span's peak, the mapped files that were unmapped before its end."""
         self._link = link
         self._settings = settings
-        self._process = ProcessReader(os.getpid())
+        self._process = backend.open_process(os.getpid())
+        self.resident = self._process.resident
         self._spans: list[Span] = []
         self._sent_pools: tuple[PoolReading, ...] = ()
         self._sampler: threading.Thread | None = None
@@ -77,66 +77,49 @@ class SpanMeter:
         return self._process.restart_peak()
 
     def begin(self) -> Span:
-        gpus = GpuReadings(self.cards(), self.read_pools())
-        is_restarted = self.restart_peak()
-        memory = self.memory()
-        span = Span(time.monotonic(), memory, gpus, self.imports, memory.resident, is_restarted)
+        cards, pools, is_restarted = self.cards(), self.read_pools(), self.restart_peak()
+        memory = (is_restarted and self._process.read_current()) or self.memory()
+        span = Span(time.monotonic(), memory, cards, pools, self.imports, is_restarted)
         self._spans.append(span)
-        if (gpus.cards or gpus.pools) and self._sampler is None:
+        if (cards or pools) and self._sampler is None:
             self._sampler = threading.Thread(target=self._sample_pools, name="nbmem", daemon=True)
             self._sampler.start()
         return span
 
-    def end(
-        self, span: Span, cell: RunningCell, status: Literal["ok", "error"], timeline: bool = False
-    ) -> CellRecord:
+    def end(self, span: Span, timeline: bool = False) -> Measurement:
         self._last_end = now = time.monotonic()
         try:
             before, after = span.memory, self.memory()
             self._note_peak(after)
         finally:
-            self.discard(span)
+            self._spans.remove(span)
         pools, seconds = self.read_pools(), now - span.since
         # A brief cell that mapped nothing cannot have changed what only the watchdog sees.
         is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
         is_stale = self._link.is_stale(now)
         latest, answer, tree_before = self._link.latest, None, before.resident + self.workers()
-        if timeline or not is_inert or is_stale or _has_reserved(span.gpus.pools, pools):
+        if timeline or not is_inert or is_stale or _has_reserved(span.pools, pools):
             latest = answer = self._link.ask(span.since, _HOOK_PATIENCE)
         self.passing_files = max(0, answer.mapped_peak - after.mapped_files) if answer else 0
         is_exact = after.peak is not None and (span.is_peak_restarted or after.peak != before.peak)
-        peak = span.peak if is_exact or not answer else max(span.peak, answer.resident_peak)
-        ram = RamUse(
-            before.resident,
-            after.resident,
-            peak,
-            is_exact,
-            self.imports - span.imports,
-            after.mapped_files - before.mapped_files,
+        peak = max(
+            before.resident, span.peak, answer.resident_peak if answer and not is_exact else 0
         )
+        imports, files = self.imports - span.imports, after.mapped_files - before.mapped_files
         tree_after = after.resident + self.workers()
         tree_peak = latest and max(peak, tree_after, answer.tree_peak if answer else 0)
-        end = GpuReadings(latest.cards if latest else _without_figures(self.cards()), pools)
-        process_peaks = answer.process_peaks if answer else {}
-        return CellRecord(
-            cell.execution_count,
-            cell.cell_id,
-            cell.source,
-            cell.started,
-            round(seconds, 6),
-            status,
-            ram,
-            tree_peak,
-            self._gpu_uses(span.gpus, end, span.pool_peaks, process_peaks),
-            timeline=_timeline(answer, seconds, tree_before, tree_after) if timeline else (),
-        )
+        cards = latest.cards if latest else tuple(card.without_figures() for card in self.cards())
+        gpus: tuple[GpuUse, ...] = ()
+        if cards or pools:
+            ends = GpuReadings(span.cards, span.pools), GpuReadings(cards, pools)
+            gpus = self._gpu_uses(*ends, span.pool_peaks, answer.process_peaks if answer else {})
+        points = _timeline(answer, seconds, tree_before, tree_after) if timeline else ()
+        ram = before.resident, after.resident, peak, is_exact, imports, files
+        return seconds, ram, tree_peak, gpus, points
 
     def read_pools(self) -> tuple[PoolReading, ...]:
         """The frameworks' counters, which are also passed on for the journal."""
         pools = frameworks.read_pools()
-        while frameworks.faults:
-            name, problem = frameworks.faults.popitem()
-            faults.report(f"reading {name}'s counters", problem)
         if pools != self._sent_pools:
             self._sent_pools = pools
             self._link.send(protocol.Pools(pools))
@@ -149,7 +132,6 @@ class SpanMeter:
         self._sent_pools = ()
 
     def close(self) -> None:
-        self._spans.clear()
         self._process.close()
 
     def _gpu_uses(self, *readings: Any) -> tuple[GpuUse, ...]:
@@ -178,10 +160,6 @@ class SpanMeter:
 
 def _has_reserved(before: tuple[PoolReading, ...], after: tuple[PoolReading, ...]) -> bool:
     return before != after and [p.reserved for p in before] != [p.reserved for p in after]
-
-
-def _without_figures(cards: tuple[DriverReading, ...]) -> tuple[DriverReading, ...]:
-    return tuple(card.without_figures() for card in cards)
 
 
 def _timeline(

@@ -6,6 +6,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nbmem.heap import safe_iteration
@@ -30,16 +31,12 @@ _USES: dict[KeptSort, tuple[Use, ...]] = {
 
 
 class Accumulation(NamedTuple):
-    label: str
+    unmeasured: Kept
+    variable: str
     identity: int
-    members: KeptSort
-    length: int
-    is_scalar: bool
-    filled_by: str | None
 
     def measured(self, reach: Tally, place: str) -> Kept:
-        size = reach.at(place, *_USES[self.members])
-        return Kept(self.label, self.members, self.length, size, self.is_scalar, self.filled_by)
+        return replace(self.unmeasured, size=reach.at(place, *_USES[self.unmeasured.members]))
 
 
 def find_accumulations(
@@ -62,8 +59,17 @@ def find_accumulations(
             label = f"local `{path}` of `{function}()`" if function else path
             is_direct = is_model(example) or shape_of(example) is not None
             is_scalar = shape_of(example) in ((), (1,))
+            kept = Kept(
+                label,
+                members,
+                count,
+                0,
+                is_scalar,
+                filler if is_direct else None,
+                is_local=bool(function),
+            )
             found[id(value)] = Accumulation(
-                label, id(value), members, count, is_scalar, filler if is_direct else None
+                kept, re.split(r"\W", path)[0] * (not function), id(value)
             )
     return list(found.values())
 

@@ -1,17 +1,20 @@
 """Explaining a memory error: live, under its traceback, or from text."""
 
-import itertools
 import time
 from dataclasses import replace
 
+from nbmem.diagnosis.oom.occasion import as_repeat, not_about_memory, placed
 from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.safe_inspect import class_name
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.oom.recognition import Recognised, is_broken_pool, recognise
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.errors import BadInput
 from nbmem.model.explanation import Explanation
 from nbmem.model.message import Message
+from nbmem.system.files import ROOT
+from nbmem.system.host import read_shared_memory
 
 _RECENT_CELLS = 5
 
@@ -23,8 +26,6 @@ def is_memory_error(error: BaseException) -> bool:
 def explain_error(
     session: Session, error: BaseException, record: CellRecord | None
 ) -> Explanation | None:
-    from nbmem.diagnosis.oom.idle import as_repeat
-
     explanation = _diagnose(session, error, record)
     last = session.last_explanation
     if explanation and record and last and _is_rerun(session, record, last):
@@ -40,18 +41,18 @@ def explain(session: Session, error: str | BaseException | None) -> Explanation 
         return explain_text(error)
     if error is not None and not isinstance(error, BaseException):
         raise BadInput(f"explain takes text or an exception, not {class_name(type(error))}")
-    count = session.holders.cell_of_error(error) if error is not None and session.holders else None
+    count = None if error is None else state_of(session).cell_of_error(error)
     if error is None or (last and count and count == last.execution_count):
         return last and replace(last, repeats=0)  # asked for, it is shown in full
-    other = Explanation("none", None, f"This {class_name(type(error))} is not about memory")
-    return explain_error(session, error, None) or other
+    return explain_error(session, error, None) or not_about_memory(class_name(type(error)))
 
 
 @leaves_no_trace
 def _diagnose(
     session: Session, error: BaseException, record: CellRecord | None
 ) -> Explanation | None:
-    from nbmem.kernel.oom import gpu, host
+    from nbmem.diagnosis.oom import host
+    from nbmem.kernel.oom import gpu, ram
     from nbmem.kernel.oom.failing_code import FailingCode
 
     found = recognise(error)
@@ -67,14 +68,13 @@ def _diagnose(
         case "gpu_oom":
             explanation = gpu.explain_gpu(session, error, message, code, record)
         case "host_oom":
-            explanation = host.explain_ram(session, error, message, code)
+            explanation = host.explain_ram(ram.gather(session, error, message, code))
         case "shm_exhausted":
-            explanation = host.explain_shared_memory(message)
+            explanation = host.explain_shared_memory(message, read_shared_memory(ROOT))
         case _:
-            explanation = host.explain_kill(session, message, record, kills)
-    count = record.execution_count if record else None
-    place, line = code.where(count)
-    return replace(explanation, title=explanation.title + place, execution_count=count, line=line)
+            peak = record.tree_peak if record else None
+            explanation = host.explain_kill(message, session.status().ram, peak, kills)
+    return placed(explanation, code.place(record.execution_count if record else None))
 
 
 def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool | None:
@@ -87,9 +87,8 @@ def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool |
 
 def _is_rerun(session: Session, record: CellRecord, last: Explanation) -> bool:
     """Of the cell that `last` explained, while its card is likely still in view."""
-    recent = itertools.islice(reversed(session.history), _RECENT_CELLS)
     return any(
         earlier.execution_count == last.execution_count
         and (earlier.cell_id or earlier.source) == (record.cell_id or record.source)
-        for earlier in recent
+        for earlier in session.history.latest(_RECENT_CELLS)
     )

@@ -16,7 +16,7 @@ from nbmem.heap.modules import is_library_file
 from nbmem.heap.safe_inspect import built_in
 from nbmem.kernel.holders import cell_source
 from nbmem.model.errors import BadInput
-from nbmem.model.oom import Operand, Statement
+from nbmem.model.oom import Operand, Place, Statement
 
 _MOST_FRAMES = 60
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -118,23 +118,18 @@ class FailingCode:
         starts = [i for i, site in enumerate(users) if site.is_cell]
         self.user_sites = users[max(starts, default=0) :]
 
-    def where(self, execution_count: int | None) -> tuple[str, int | None]:
-        """` in cell 14, line 3`, and the line as the editor numbers it."""
-        cell = f" in cell {execution_count}" if execution_count else ""
+    def place(self, execution_count: int | None) -> Place:
         if not self.user_sites:
-            return cell, None
+            return Place(execution_count)
         site, typed = self.user_sites[0], self.cell.splitlines()
         text = "".join(site.source.splitlines()[site.line - 1 : site.line]).strip()
         # A cell magic, and blank lines at the top, are not in the source that ran.
         for line in range(site.line, min(len(typed), site.line + 5) + 1):
             if text and typed[line - 1].strip() == text:
-                return f"{cell or ' in this cell'}, line {line}", line
-        if os.path.isfile(site.code.co_filename) and "ipykernel_" not in site.code.co_filename:
-            return (
-                f"{cell}, at line {site.line} of `{os.path.basename(site.code.co_filename)}`",
-                None,
-            )
-        return cell, None
+                return Place(execution_count, line)
+        if os.path.isfile(path := site.code.co_filename) and "ipykernel_" not in path:
+            return Place(execution_count, site.line, os.path.basename(path))
+        return Place(execution_count)
 
     def statement_at(self, site: Site | None) -> Statement:
         if site is None:

@@ -6,25 +6,14 @@ from collections.abc import Collection, Iterator
 from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.kernel.holders import listing
-from nbmem.kernel.holders.roots import label_of
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import MOST_ACCOUNTS, walk_after_error
 from nbmem.kernel.session import Session
-from nbmem.model.explanation import Division
-from nbmem.model.findings import Role, Slice
-from nbmem.model.holders import Holder, in_words
-from nbmem.model.oom import Idle, IdleSort
-from nbmem.model.sizes import MIB, format_size
-from nbmem.model.tally import Tally, Use
+from nbmem.model.holders import Holder
+from nbmem.model.oom import Idle, IdleSort, Owner
+from nbmem.model.tally import USES, Tally
 
 _SECONDS = 0.45
-_NAMES_IN_A_SLICE = 2
-_PARTS: dict[str, tuple[Role, tuple[Use, ...]]] = {
-    "weights": ("own", ("weights",)),
-    "gradients": ("cache", ("gradients",)),
-    "optimizer state": ("overhead", ("optimizer state",)),
-    "activations": ("workers", ("activations", "saved")),
-    "data": ("others", ("data",)),
-}
 
 
 class Inventory:
@@ -44,8 +33,7 @@ class Inventory:
         self._session, self._place = session, place
         self._ledger = HolderLedger(walk, graph, most_accounts=MOST_ACCOUNTS)
         self._accounts = [a for a in self._ledger.accounts if a.reach.at(place)]
-        label = label_of(session, error)
-        self._in_error = [a for a in self._ledger.accounts if a.group.endswith(label)]
+        self._in_error = [a for a in self._ledger.accounts if a.root.error == id(error)]
         self._holders = {h.name: h for h in listing.record_ledger(session, self._ledger, 20)}
 
     @property
@@ -70,11 +58,11 @@ class Inventory:
         )
         return self._ledger.held_only_by(others).at(self._place, "activations", "saved")
 
-    def largest(self, least: int) -> list[tuple[Holder, int]]:
+    def largest(self) -> list[tuple[Holder, int]]:
         """Other than this error's locals."""
         others = (a for a in self._accounts if a not in self._in_error and a.name in self._holders)
         sizes = [(self._holders[a.name], a.owned.at(self._place)) for a in others]
-        return sorted((item for item in sizes if item[1] >= least), key=lambda item: -item[1])
+        return sorted(sizes, key=lambda item: -item[1])
 
     def idle(self, names_in_use: Collection[str], unseen: int | None = None) -> list[Idle]:
         """`unseen` is what was allocated at the failure, and is not found now."""
@@ -97,34 +85,11 @@ class Inventory:
                 found += [Idle(sort, names, size)] if names else []
         return found
 
-    def divide(self, allocated: int, earlier_error: int) -> Division:
-        """The framework's live bytes at the failure, by what they are for."""
-        in_view = [a for a in self._accounts if a.kind == "variable" or a in self._in_error]
-        slices = []
-        for label, (role, uses) in _PARTS.items():
-            sizes = {account: account.owned.at(self._place, *uses) for account in in_view}
-            slices.append(Slice(self._labelled(label, sizes), sum(sizes.values()), role))
-        hidden = {a: a.owned.at(self._place) for a in self._accounts if a not in in_view}
-        slices.append(
-            Slice(self._labelled("hidden holders", hidden), sum(hidden.values()), "hidden")
-        )
-        slices.append(Slice("the earlier error", earlier_error, "hidden"))
-        rest = max(0, allocated - sum(part.size for part in slices))
-        label = (
-            "temporaries of that line, and workspaces" if self.is_complete else "not seen in time"
-        )
-        slices.append(Slice(label, rest, "unknown"))
-        shown = tuple(part for part in slices if part.size >= max(1, min(MIB, allocated // 200)))
-        return Division(f"Live tensors: {format_size(allocated)}", shown)
-
-    def _labelled(self, label: str, sizes: dict[Account, int]) -> str:
-        least = sum(sizes.values()) / 10
-        owners = [a for a in sorted(sizes, key=sizes.__getitem__, reverse=True) if sizes[a] > least]
-        # A library's own names for its locals mean nothing to the user.
-        names = [
-            a.name.split("`")[1] if "`" in a.name else a.name for a in owners if a.group == a.name
-        ]
-        return f"{label} ({in_words(names, _NAMES_IN_A_SLICE)})" if names else label
+    def owners(self) -> Iterator[Owner]:
+        for account in self._accounts:
+            name = None if account.root.group else account.root.variable or account.name
+            is_hidden = account.kind != "variable" and account not in self._in_error
+            yield Owner(name, is_hidden, {use: account.owned.at(self._place, use) for use in USES})
 
     def _size(self, accounts: list[Account]) -> int:
         return self._ledger.held_only_by(accounts).at(self._place)
@@ -135,10 +100,9 @@ class Inventory:
 
     def _replaced_error(self, unseen: int | None) -> Iterator[Idle]:
         """The present error has already pushed it out, so only the walk before can tell."""
-        tracker = self._session.holders
-        if not tracker or not tracker.before_error:
+        if not (before := state_of(self._session).before_error):
             return
-        count, ledger = tracker.before_error
+        count, ledger = before
         its = [a for a in ledger.accounts if a.kind == "traceback" and a.execution_count == count]
         present = {(account.name, account.identity) for account in self._ledger.accounts}
         rebound = [
@@ -147,4 +111,4 @@ class Inventory:
         held = ledger.held_only_by([*its, *rebound]) - ledger.held_only_by(rebound)
         size = Tally(held).at(self._place)
         if size := size if unseen is None else min(size, unseen):
-            yield Idle("error", (f"the error from cell {count}",), size)
+            yield Idle("error", (), size, count)

@@ -25,8 +25,8 @@ def read_merge(code: FailingCode, available: int) -> Merge | None:
     # The outermost call has the user's own tables; deeper ones may have copies.
     outer = next((s.local_names for s in in_pandas if s.function in ("merge", "join")), {})
     stored = instance_dict(operation)
-    left = _operand(code, outer.get("left", outer.get("self", stored.get("left"))), "left")
-    right = _operand(code, outer.get("right", outer.get("other", stored.get("right"))), "right")
+    left = _operand(code, outer.get("left", outer.get("self", stored.get("left"))))
+    right = _operand(code, outer.get("right", outer.get("other", stored.get("right"))))
     if outer.get("how") == "cross":
         return Merge(left, right, (), left.shape[0] * right.shape[0], is_cross=True)
     keys = tuple(key for key in stored.get("right_on") or () if type(key) is str)
@@ -41,10 +41,10 @@ def _is_merge(value: object) -> bool:
     return any(class_name(base) == "_MergeOperation" for base in mro(type(value)))
 
 
-def _operand(code: FailingCode, table: object, side: str) -> Operand:
+def _operand(code: FailingCode, table: object) -> Operand:
     names = (item for site in reversed(code.user_sites) for item in site.names.items())
     name = next((name for name, value in names if value is table and name[:1] != "_"), None)
-    return Operand(f"`{name}`" if name else f"the {side} table", shape_of(table) or (0,))
+    return Operand(name or "", shape_of(table) or (0,))
 
 
 def _count_rows(most: int, merge: Any) -> tuple[int, tuple[str, int, int] | None] | None:

@@ -53,16 +53,16 @@ def read_work(
         return None
     sizes = pytorch.parameter_sizes(model)
     return Work(
-        _name_of(model, caller.names),
-        stage,
-        sizes.total,
-        sizes.trainable,
-        sizes.is_half,
-        stage == "forward" and _is_inference(code, caller, model, optimizer),
-        sizes.trainable > 0 and not _is_without_graph(code),
-        _progress(model, [*filter(is_model, running)]) if stage == "forward" else 1.0,
-        optimizer and _describe(optimizer, caller.names, code),
-        _batch(code, caller, model, call, inputs, in_use),
+        name=_name_of(model, caller.names),
+        stage=stage,
+        weights=sizes.total,
+        trainable=sizes.trainable,
+        is_half=sizes.is_half,
+        is_inference=stage == "forward" and _is_inference(code, caller, model, optimizer),
+        builds_graph=sizes.trainable > 0 and not _is_without_graph(code),
+        progress=_progress(model, [*filter(is_model, running)]) if stage == "forward" else 1.0,
+        optimizer=optimizer and _describe(optimizer, caller.names, code),
+        batch=_batch(code, caller, model, call, inputs, in_use),
     )
 
 

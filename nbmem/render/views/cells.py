@@ -96,7 +96,7 @@ def history(records: Sequence[CellRecord], max_rows: int = _MAX_ROWS) -> Card:
 def cell_charts(records: Sequence[CellRecord]) -> list[Columns]:
     """What was in use after each of the latest cells, and its peak: RAM, then GPUs if used."""
     recent = records[-_MAX_COLUMNS:]
-    ram = [ChartColumn(label(r), r.ram.after, ram_peak(r), bool(r.findings)) for r in recent]
+    ram = [ChartColumn(label(r), r.ram.after, r.ram_peak, bool(r.findings)) for r in recent]
     gpu = [
         ChartColumn(label(r), sum(g.after or 0 for g in r.gpus), gpu_peak(r), bool(r.findings))
         for r in recent
@@ -111,10 +111,6 @@ def label(record: CellRecord) -> str:
     return "" if record.execution_count is None else str(record.execution_count)
 
 
-def ram_peak(record: CellRecord) -> int:
-    return max(record.ram.peak, record.tree_peak or 0)
-
-
 def gpu_peak(record: CellRecord) -> int:
     return sum(gpu.peak or 0 for gpu in record.gpus)
 
@@ -122,7 +118,7 @@ def gpu_peak(record: CellRecord) -> int:
 def most_telling(records: Sequence[CellRecord], count: int) -> list[CellRecord]:
     def movement(position: int) -> tuple[int, int]:
         record = records[position]
-        ram = ram_peak(record) - min(record.ram.before, record.ram.after)
+        ram = record.ram_peak - min(record.ram.before, record.ram.after)
         gpu = sum((g.peak or 0) - min(g.before or 0, g.after or 0) for g in record.gpus)
         return (ram + gpu) // MIB, position
 
@@ -146,7 +142,7 @@ def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> list[Table
         format_seconds(record.seconds),
         MeterCell(format_change(ram.growth), ram.growth / largest),
         "≥ " * (not ram.peak_exact) + format_size(ram.peak),
-        format_size(record.tree_peak) if ram_peak(record) > ram.peak + 10 * MIB else "",
+        format_size(record.tree_peak) if record.ram_peak > ram.peak + 10 * MIB else "",
     ]
     for index in indices:
         gpu = next((gpu for gpu in record.gpus if gpu.index == index and gpu.peak), None)

@@ -39,6 +39,7 @@ def _worth_showing(holders: Holders) -> list[Holder]:
         holder
         for holder in holders
         if holder.ram + holder.gpu + holder.not_resident >= MIB
+        or holder.size_unknown
         or (holder.shared >= MIB and holder.kind != "traceback" and holder.family in _ALIASED)
     ]
     return (weighty or list(holders))[:_ROWS]
@@ -72,6 +73,8 @@ def holder_table(holders: Sequence[Holder]) -> Table:
 
 
 def _size(holder: Holder, size: int) -> str:
+    if holder.size_unknown:
+        return "unknown" if size < MIB else f"≥{format_size(size)}"
     return ("≥" if holder.at_least else "~" * holder.estimated) + format_size(size)
 
 

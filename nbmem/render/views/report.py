@@ -38,8 +38,8 @@ def key_figures(report: Report) -> list[Figure]:
     records = report.cells
     if not records:
         return []
-    highest = max(records, key=cells.ram_peak)
-    figures = [Figure("Peak RAM", format_size(cells.ram_peak(highest)), _where(highest))]
+    highest = max(records, key=lambda record: record.ram_peak)
+    figures = [Figure("Peak RAM", format_size(highest.ram_peak), _where(highest))]
     if cells.gpu_peak(highest := max(records, key=cells.gpu_peak)):
         figures.append(Figure("Peak GPU", format_size(cells.gpu_peak(highest)), _where(highest)))
     if status := report.status:
@@ -68,7 +68,7 @@ def cell_entries(report: Report) -> list[CellEntry]:
         CellEntry(
             cells.label(record),
             record.headline[:100],
-            f"{format_change(record.ram.growth)} · peak {format_size(cells.ram_peak(record))}",
+            f"{format_change(record.ram.growth)} · peak {format_size(record.ram_peak)}",
             bool(record.findings) or record.status == "error",
             Card([Code(_source(record)), *cells.report(record, ()).blocks]),
         )

@@ -1,0 +1,54 @@
+"""Reconstructs a GPU at the moment of an error, from the message and the present readings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
+from nbmem.model.frameworks import FRAMEWORKS
+from nbmem.model.gpus import DriverReading, PoolReading, card_of, index_of
+from nbmem.model.message import Message
+from nbmem.model.sizes import MIB
+
+_ROUNDING = 16 * MIB  # a message gives GiB to two decimals
+
+
+def failing_pool(message: Message, pools: Sequence[PoolReading]) -> PoolReading | None:
+    """By the framework and device that the message names; else the fullest."""
+    named = [p for p in pools if p.framework == message.origin or message.origin not in FRAMEWORKS]
+    fitting = [p for p in named if message.facts.get("device") in (None, p.device.ordinal)]
+    return max(fitting, key=lambda pool: pool.reserved or pool.allocated, default=None)
+
+
+def reconstruct(
+    message: Message,
+    pool: PoolReading,
+    others: Sequence[PoolReading],
+    cards: Sequence[DriverReading],
+    own_pid: int,
+    is_expandable: bool,
+) -> GpuFailure:
+    failure = replace(
+        GpuFailure.from_message(message),
+        device=index_of(pool.device, cards),
+        expandable_segments=is_expandable,
+        framework=FRAMEWORKS[pool.framework],
+    )
+    pooled_now = pool.allocated if pool.reserved is None else pool.reserved
+    if failure.allocated is None or failure.reserved is None:
+        failure = replace(failure, allocated=pool.allocated, reserved=pooled_now)
+    if (card := card_of(pool.device, cards)) is None:
+        return replace(failure, capacity=failure.capacity or pool.device.capacity)
+    if failure.capacity is None:
+        failure = replace(failure, capacity=card.capacity or pool.device.capacity, free=card.free)
+    if card.process and pool.reserved is None:  # TensorFlow's pool is all that the process has
+        own = card.process - sum(other.reserved or 0 for other in others)
+        failure = replace(failure, reserved=max(own, pool.allocated), process_used=card.process)
+    elif card.process:
+        outside = max(0, card.process - pooled_now)
+        failure = replace(failure, process_used=failure.pooled + outside, presumed_pid=None)
+    if card.processes is not None:
+        ours = (own_pid, failure.presumed_pid)
+        failure = replace(failure, neighbours=tuple(p for p in card.processes if p.pid not in ours))
+    if failure.process_used and not failure.neighbours and failure.rest < _ROUNDING:
+        failure = replace(failure, process_used=failure.process_used + failure.rest)
+    return failure

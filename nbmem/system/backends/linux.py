@@ -1,0 +1,132 @@
+"""Linux, through `/proc`."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import re
+import struct
+
+from nbmem.model.readings import ProcessMemory
+from nbmem.model.sizes import MIB
+from nbmem.system.backends.protocol import Backend, ProcessReader, Stat
+from nbmem.system.descriptors import OwnedDescriptor
+from nbmem.system.files import read_text
+
+_PAGE = mmap.PAGESIZE
+_SYS_PIDFD_OPEN = 434
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 8
+_STATUS = re.compile(
+    rb"(?s)VmSize:\s*(\d+).*?VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssFile:\s*(\d+)"
+    rb".*?RssShmem:\s*(\d+).*?VmSwap:\s*(\d+)"
+)
+
+
+class _ProcReader(ProcessReader):
+    """Keeps its files open: a reading then costs one system call, and survives a reused pid."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._files: dict[str, OwnedDescriptor] = {}
+        self._latest = ProcessMemory(0)
+        self._shared = -1
+
+    def read(self) -> ProcessMemory | None:
+        with contextlib.suppress(OSError):
+            text = os.pread(self._descriptor("status"), 1 << 14, 0)
+            if match := _STATUS.search(text):
+                virtual, peak, resident, files, shared, swapped = map(int, match.groups())
+                self._shared = files + shared << 10
+                self._latest = ProcessMemory(
+                    resident << 10, peak << 10, files << 10, virtual << 10, swapped << 10
+                )
+                return self._latest
+        from nbmem.system.backends.portable import PsutilReader
+
+        return PsutilReader(self._pid).read()  # gVisor's `status` lacks these lines
+
+    def read_current(self) -> ProcessMemory | None:
+        """`statm` costs a fifth as much. What it lacks has not changed while little else has."""
+        with contextlib.suppress(OSError):
+            virtual, resident, shared = os.pread(self._descriptor("statm"), 64, 0).split()[:3]
+            size, latest = int(resident) * _PAGE, self._latest
+            if int(shared) * _PAGE == self._shared and abs(size - latest.resident) < MIB:
+                addresses = int(virtual) * _PAGE
+                return ProcessMemory(size, size, latest.mapped_files, addresses, latest.swapped)
+        return self.read()
+
+    def resident(self) -> int:
+        return int(os.pread(self._descriptor("statm"), 64, 0).split()[1]) * _PAGE
+
+    def restart_peak(self) -> bool:
+        """It restarts `ru_maxrss` too."""
+        try:
+            return bool(os.write(self._descriptor("clear_refs", os.O_WRONLY), b"5"))
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _descriptor(self, name: str, flags: int = os.O_RDONLY) -> int:
+        file = self._files.get(name)
+        if file is None or not file.is_intact():
+            file = self._files[name] = OwnedDescriptor(os.open(f"/proc/{self._pid}/{name}", flags))
+        return file.number
+
+
+class Linux(Backend):
+    has_guard = True
+
+    def open_process(self, pid: int) -> ProcessReader:
+        return _ProcReader(pid)
+
+    def read_stat(self, pid: int) -> Stat | None:
+        fields = (read_text(f"/proc/{pid}/stat") or "").rpartition(") ")[2].split()
+        if len(fields) < 20:
+            return None
+        status = int(fields[49]) if len(fields) > 49 else None
+        return Stat(int(fields[1]), int(fields[19]), fields[0] in "ZX", status)
+
+    def all_pids(self) -> set[int]:
+        return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+
+    def anonymous_size(self, pid: int) -> int | None:
+        pages = (read_text(f"/proc/{pid}/statm") or "0 0 0").split()
+        return (int(pages[1]) - int(pages[2])) * _PAGE if int(pages[1]) else None
+
+    def machine_id(self) -> str:
+        """The boot, and the pid namespace."""
+        with contextlib.suppress(OSError):
+            if boot := read_text("/proc/sys/kernel/random/boot_id"):
+                return f"{boot.strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+        return os.uname().nodename
+
+    def newest_pid(self) -> int | None:
+        return int((read_text("/proc/loadavg") or "0").split()[-1]) or None
+
+    def open_exit_notice(self, pid: int) -> int | None:
+        import ctypes
+
+        # Not `os.pidfd_open`, which conda's Python is built without.
+        descriptor: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+        return descriptor if descriptor >= 0 else None
+
+    def read_wait_status(self, pid: int, started: float | None, notice: int | None) -> int | None:
+        """From the zombie until its parent reaps it; Linux 6.15 also keeps it in the pidfd."""
+        if (stat := self.read_stat(pid)) and stat.started == started:
+            return stat.wait_status
+        if notice is not None:
+            with contextlib.suppress(OSError):
+                info = fcntl.ioctl(notice, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
+                mask, status = struct.unpack("Q52xi", info)
+                return int(status) if mask & _PIDFD_INFO_EXIT else None
+        return None
+
+    def trim_heap(self) -> None:
+        import ctypes
+
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+            trim(ctypes.c_size_t(0))

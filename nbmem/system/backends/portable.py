@@ -1,0 +1,53 @@
+"""macOS and Windows, through psutil."""
+
+import contextlib
+import socket
+
+import psutil
+
+from nbmem.model.readings import ProcessMemory
+from nbmem.system.backends.protocol import Backend, ProcessReader, Stat
+
+
+class PsutilReader(ProcessReader):
+    def __init__(self, pid: int, peak_field: str = "") -> None:
+        self._pid = pid
+        self._peak_field = peak_field
+
+    def read(self) -> ProcessMemory | None:
+        with contextlib.suppress(psutil.Error):
+            if (memory := psutil.Process(self._pid).memory_info()).rss:
+                return ProcessMemory(
+                    memory.rss, getattr(memory, self._peak_field, None), 0, memory.vms
+                )
+        return None
+
+
+class _PsutilBackend(Backend):
+    def read_stat(self, pid: int) -> Stat | None:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            return Stat(
+                process.ppid(), process.create_time(), process.status() == psutil.STATUS_ZOMBIE
+            )
+        return None
+
+    def all_pids(self) -> set[int]:
+        return set(psutil.pids())
+
+    def anonymous_size(self, pid: int) -> int | None:
+        memory = self.open_process(pid).read()
+        return memory.resident if memory else None
+
+    def machine_id(self) -> str:
+        return socket.gethostname()
+
+
+class MacOS(_PsutilBackend):
+    def open_process(self, pid: int) -> ProcessReader:
+        return PsutilReader(pid)
+
+
+class Windows(_PsutilBackend):
+    def open_process(self, pid: int) -> ProcessReader:
+        return PsutilReader(pid, "peak_wset")

@@ -36,7 +36,7 @@ class CellError(NamedTuple):
 
 
 class KernelGone(Exception):
-    """It died, or a cell ended it."""
+    """The kernel died, or a cell ended it."""
 
 
 class BatchKernel:
@@ -105,7 +105,7 @@ def choose_kernel(notebook: NotebookFile, wanted: str | None) -> str:
 
 @contextlib.asynccontextmanager
 async def start_kernel(name: str, notebook: Path) -> AsyncIterator[BatchKernel]:
-    """In the notebook's folder, as a front end starts it."""
+    """Starts a kernel in the notebook's folder, as a front end does."""
     async with contextlib.AsyncExitStack() as stack:
         for tries_left in reversed(range(_MOST_STARTS)):
             try:

@@ -11,7 +11,7 @@ from nbmem.model.errors import BadInput
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0: done. 1: a budget was exceeded or a cell failed. 2: bad usage or unreadable input."""
+    """Returns 0 when done, 1 for an exceeded budget or a failed cell, 2 for bad usage or input."""
     parser = options.cli_parser()
     parser.add_argument("--version", action="version", version=f"nbmem {__version__}")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -117,7 +117,7 @@ class Needs:
         return max(sampled, (end.peak or 0) + beside_pool)
 
     def _held(self, gpu: Gpu) -> int | None:
-        """By the kernel and its workers, as the driver counts it."""
+        """Returns the GPU memory of the kernel and its workers, as the driver counts it."""
         if gpu.process is not None and gpu.workers is not None:
             return gpu.process + gpu.workers
         before = self._used_before.get(gpu.index)

@@ -67,7 +67,7 @@ class _Pool:
 
 
 def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Finding, ...]:
-    """With `culprits` None, the flags that a search for them might confirm."""
+    """Returns the cell's flags. Without `culprits` they are provisional: they ask for a walk."""
     record, limits = facts.runs[-1], facts.thresholds
     findings: list[Finding | None] = []
     for pool in _pools(record, facts.room):
@@ -124,7 +124,7 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
 
 
 def _against_the_limit(pool: _Pool, facts: CellFacts) -> _Pool:
-    """Workers count here, and mapped files do not."""
+    """Returns the pool as the limit counts it: with workers, without mapped files."""
     tree_peak, (before, after) = facts.runs[-1].tree_peak or 0, facts.workers
     if tree_peak >= pool.peak + _NOISE:
         pool = replace(
@@ -157,7 +157,7 @@ def _bytes(setting: int | str, pool: _Pool) -> float:
 
 
 def _blamed(pool: _Pool, culprits: Sequence[Growth]) -> list[Holder]:
-    """Those that account for a telling part of the growth, largest first."""
+    """Returns the culprits that account for a large part of the growth, largest first."""
     ranked = sorted(culprits, key=pool.share_of, reverse=True)
     return [growth.holder for growth in ranked[:3] if pool.share_of(growth) > max(pool.kept, 0) / 8]
 

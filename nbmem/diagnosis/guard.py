@@ -15,7 +15,7 @@ _LARGE_OVERSHOOT = 128 * MIB
 
 
 def describe_protection(guard: Protection) -> str:
-    """For `%nbmem guard`."""
+    """Returns the text of `%nbmem guard`."""
     if not guard.is_supported:
         return "The guard is not active: it needs Linux."
     if not guard.has_signal:
@@ -65,12 +65,12 @@ def kills_finding(kills: Sequence[WorkerKill]) -> Finding:
 
 
 def stop_message(alarm: Alarm) -> str:
-    """For the exception."""
+    """Returns the message of the guard's exception."""
     return f"nbmem stopped this cell. {' '.join(_figures(alarm))}"
 
 
 def alarm_finding(alarm: Alarm) -> Finding:
-    """For an alarm that did not end the cell."""
+    """Returns the finding for an alarm that did not end the cell."""
     left = f"{format_size(alarm.room.available)} of {format_size(alarm.room.limit)}"
     if alarm.strike:
         did = f"refused {format_size(alarm.requested)}" if alarm.requested else "raised an error"

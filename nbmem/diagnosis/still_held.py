@@ -1,4 +1,4 @@
-"""A name was deleted, and its memory stayed."""
+"""The finding for a deleted name whose memory is still held."""
 
 from collections.abc import Sequence
 

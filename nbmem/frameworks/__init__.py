@@ -45,7 +45,7 @@ def cache_releases() -> list[Release]:
 
 
 def preallocators() -> list[Framework]:
-    """Those that are loaded, and take most of a GPU at first use."""
+    """Returns the loaded frameworks that take most of a GPU at first use."""
     loaded = (item for item in FRAMEWORKS.values() if item.packages[0] in sys.modules)
     return [framework for framework in loaded if framework.preallocation]
 

@@ -8,7 +8,7 @@ from nbmem.frameworks import Release
 
 
 def workspace_releases() -> list[Release]:
-    """Empty where a captured CUDA graph may point into them. They are made again when needed."""
+    """Returns releases for cuBLAS workspaces; none if a captured CUDA graph may use them."""
     torch: Any = sys.modules.get("torch")
     if (
         not hasattr(getattr(torch, "cuda", None), "is_initialized")

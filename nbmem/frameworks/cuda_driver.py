@@ -1,4 +1,4 @@
-"""Questions to a CUDA driver that a framework has already started. None of them starts it."""
+"""Queries a CUDA driver that a framework has already started. It never starts one."""
 
 import contextlib
 import ctypes

@@ -54,7 +54,7 @@ def _started_backends(torch: ModuleType) -> list[str]:
 
 @functools.cache
 def _has_pluggable_allocator(torch: ModuleType) -> bool:
-    """Such as RMM's. It keeps no statistics, so the driver's figure stands in."""
+    """Whether an allocator without statistics, such as RMM's, has replaced PyTorch's."""
     return bool(torch.cuda.get_allocator_backend() == "pluggable")
 
 
@@ -79,7 +79,7 @@ def _device(torch: ModuleType, backend: str, ordinal: int) -> Device:
 
 
 def _uses_metal(torch: ModuleType) -> bool:
-    """MPS has no `is_initialized`, and its counters would start Metal, which breaks `fork`."""
+    """Whether MPS is in use. Reading its counters would start Metal, which breaks `fork`."""
     if sys.platform == "darwin" and "mps" in vars(torch):
         import ctypes
 

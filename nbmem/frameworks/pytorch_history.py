@@ -13,7 +13,7 @@ _SIGNS = {"alloc": 1, "free_requested": -1}
 
 
 class AllocatorHistory:
-    """It starts when the user's code starts CUDA. A recording of the user's is left running."""
+    """Records allocations once the user's code starts CUDA. The user's own recording goes on."""
 
     def __init__(self, with_stacks: bool) -> None:
         self._with_stacks = with_stacks
@@ -23,7 +23,7 @@ class AllocatorHistory:
         self._pid = os.getpid()
 
     def start(self) -> None:
-        """May be called again and again, until PyTorch has been imported."""
+        """Arranges the recording. Call it again until PyTorch has been imported."""
         torch = sys.modules.get("torch")
         if self._torch is None and hasattr(torch, "cuda"):
             self._torch = torch

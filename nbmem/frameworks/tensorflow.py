@@ -30,7 +30,7 @@ def cache_releases(tensorflow: ModuleType) -> list[Release]:
 
 
 def ram_in_pool() -> int:
-    """With oneDNN, TensorFlow keeps the RAM of its freed tensors. Without, both figures are 0."""
+    """Returns the RAM of freed tensors that TensorFlow's oneDNN pool keeps; 0 without oneDNN."""
     context = _started_context()
     if context is None:
         return 0

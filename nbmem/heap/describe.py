@@ -33,7 +33,7 @@ def length_of(value: object) -> int | None:
 
 
 def first_members(value: object, count: int) -> list[object]:
-    """Of a built-in container or a subclass of one; a dictionary gives its values."""
+    """Returns the first members of a built-in container; for a dictionary, its values."""
     base = _container_base(value)
     if base is None:
         return []

@@ -24,7 +24,7 @@ def has_outward_del(kind: type) -> bool:
 
 
 def registered_ids() -> set[int]:
-    """Of the objects for which such a finalizer is registered, as for a `TemporaryDirectory`."""
+    """Returns the ids of objects with such a registered finalizer, like a `TemporaryDirectory`."""
     entries = [
         (info.weakref, info.func) for info in list(vars(weakref.finalize)["_registry"].values())
     ]

@@ -39,7 +39,7 @@ def entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
 
 
 def entries_of(error: BaseException) -> list[TracebackType]:
-    """Outermost first, through the whole chain."""
+    """Returns the traceback entries of the whole chain, outermost first."""
     tracebacks = (built_in(link, "__traceback__") for link in error_chain(error))
     return [entry for traceback in tracebacks for entry in entries(traceback)]
 
@@ -72,7 +72,7 @@ def locals_of(frame: FrameType) -> dict[str, object]:
 
 
 def function_of(frame: FrameType) -> FunctionType | None:
-    """From Python 3.11 a frame keeps its function, and so that function's closure and defaults."""
+    """Returns the frame's function, whose closure and defaults it keeps alive from Python 3.11."""
     functions = (item for item in gc.get_referents(frame) if type(item) is FunctionType)
     return next((item for item in functions if item.__code__ is frame.f_code), None)
 
@@ -98,7 +98,7 @@ def _clear_locals(frame: FrameType) -> bool:
 
 
 def _empty_orphaned_closures(cleared: list[FrameType]) -> bool:
-    """Those that nothing but these frames can reach. Returns whether any had a value."""
+    """Empties the closures that only these frames reach. Returns whether any had a value."""
     functions = _held_only_as_listed(filter(None, map(function_of, cleared)))
     has_emptied = False
     for cell in _held_only_as_listed(c for f in functions for c in f.__closure__ or ()):
@@ -124,7 +124,7 @@ def _held_only_as_listed(references: Iterable[T]) -> list[T]:
 
 
 def _may_resume(frame: FrameType) -> bool:
-    """Clearing the frame of a suspended generator would close the generator."""
+    """Whether the frame is a suspended generator's, which clearing would close."""
     code, position = frame.f_code, frame.f_lasti
     if sys.version_info >= (3, 13) or not code.co_flags & _RESUMABLE:
         return False

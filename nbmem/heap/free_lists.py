@@ -14,7 +14,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def in_malloc() -> int | None:
-    """glibc's free chunks. An upper bound: it includes the pages already trimmed."""
+    """Returns the bytes in glibc's free chunks: an upper bound, since trimmed pages count."""
     read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
     if read is None:
         return None

@@ -35,7 +35,7 @@ class Graph:
         return own * self._multiples[node.number]
 
     def discovered_weights(self) -> list[float]:
-        """For each node, the bytes of all that was first reached through it."""
+        """Returns, for each node, the bytes of all that was first reached through it."""
         weights = [self.weight(node) for node in self.nodes]
         for node in reversed(self.nodes):
             if node.parent is not None:
@@ -56,7 +56,7 @@ class Graph:
         return found
 
     def spread_bits(self, bits: Mapping[int, int]) -> list[int]:
-        """For each node, the union of the bits of all the nodes that reach it."""
+        """Returns, for each node, the union of the bits of all the nodes that reach it."""
         masks = [0] * len(self.nodes)
         for number, mask in bits.items():
             masks[number] = mask

@@ -53,7 +53,7 @@ class Layout:
 
 
 class Layouts(dict[int, Layout]):
-    """By the id of the type, since hashing a type would run its metaclass."""
+    """Caches each type's layout by the type's id, since hashing a type would run its metaclass."""
 
     def __init__(self) -> None:
         parts = {Buffer: Kind.BUFFER, WideContainer: Kind.WIDE, Unread: Kind.UNREAD}
@@ -66,7 +66,7 @@ class Layouts(dict[int, Layout]):
         return self[key]
 
     def skip_library_functions(self) -> None:
-        """Their closures and annotations are half of what libraries' globals reach."""
+        """Stops the walk at library functions, which are half of what libraries' globals reach."""
         self.of(_layout_of).contents = _user_function_contents
 
 

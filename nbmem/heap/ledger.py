@@ -109,7 +109,7 @@ class HolderLedger:
     def parts_held_only_by(
         self, accounts: Iterable[Account], measure: Callable[[Tally], int]
     ) -> Counter[int]:
-        """For the bit of each of these, how much it reaches that no holder but these does."""
+        """Returns, by each holder's bit, the bytes it reaches that only these holders reach."""
         sizes = Counter[int]()
         for mask, pool in self._pools_of_only(accounts):
             sizes.update(dict.fromkeys(_bits_of(mask), measure(pool)))

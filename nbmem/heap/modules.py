@@ -71,7 +71,7 @@ def is_library_file(path: str) -> bool:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    """IPython's neighbours are libraries too, wherever `--target` or a bundler has put them."""
+    """Returns the folders of installed libraries, including the one that IPython is in."""
     shell = getattr(sys.modules.get("IPython"), "__file__", None)
     packages = os.path.dirname(os.path.dirname(shell)) if shell else None
     folders = [os.path.dirname(os.__file__), *filter(None, [packages])]

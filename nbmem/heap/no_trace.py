@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def leaves_no_trace(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that walks: no collection runs, and no interrupt keeps its objects alive."""
+    """Decorates a heap walk, so that no collection runs and no interrupt keeps objects alive."""
 
     @functools.wraps(function)
     def walking(*arguments: P.args, **options: P.kwargs) -> T:

@@ -40,7 +40,7 @@ class Buffer(NamedTuple):
 
     @classmethod
     def owned_by(cls, owner: object, place: str, size: int, use: Use = "data") -> "Buffer":
-        """For a library that tells no address: a negative one, which overlaps no other."""
+        """Makes a buffer of unknown address. It gets a negative one, which overlaps no other."""
         return cls(place, -id(owner) << 40, size, use)
 
 

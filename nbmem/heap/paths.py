@@ -192,7 +192,7 @@ def _leading_to(targets: set[int], graph: Graph) -> set[int]:
 def _routes(
     start: int, graph: Graph, targets: set[int], leading: set[int], visits: Counter[int], most: int
 ) -> Iterator[_Route]:
-    """Shortest first, each ending at the first target it meets."""
+    """Returns routes to the targets, shortest first, each ending at the first target it meets."""
     pending = deque([_Route(start)])
     while pending:
         route = pending.popleft()
@@ -236,7 +236,7 @@ def _chain(route: _Route, walk: Walk) -> list[object]:
 def _condensed(
     root: object, routes: Iterable[_Route], walk: Walk
 ) -> Iterator[tuple[list[object], set[int]]]:
-    """Chains with the targets they reach. Where many fan out, their common start stands for all."""
+    """Returns chains with the targets they reach. Many that fan out become their common start."""
     tree = _Branch(root)
     for route in routes:
         branch = tree

@@ -48,7 +48,7 @@ def _read_file_mappings() -> list[tuple[int, int, bool]]:
 
 
 def _copied_bytes(address: int, size: int) -> int:
-    """Weights loaded from safetensors are such a mapping, which training copies page by page."""
+    """Returns the written pages of a private file mapping, such as trained safetensors weights."""
     first, count = address // _PAGE, size // _PAGE
     step, flags = max(_WINDOW_PAGES, count // _MOST_WINDOWS), b""
     try:

@@ -23,7 +23,7 @@ def first(begin: Callable[[], Iterator[T]], count: int) -> list[T]:
 
 
 def in_blocks(begin: Callable[[], Iterator[T]], length: int) -> Iterator[list[T]]:
-    """After a change it goes on from the same position, which may skip or repeat a few members."""
+    """Yields members in blocks. If the container changes, a few may be skipped or repeated."""
     members = begun_late(begin)
     for position in range(0, length, _BLOCK):
         try:

@@ -25,7 +25,7 @@ _SKIPS_A_SECOND = 10_000_000
 
 
 def in_random_order(wide: WideContainer, seconds: float) -> Iterator[object]:
-    """Up to `SAMPLE_LIMIT` members, of which any first few are a fair sample."""
+    """Returns up to `SAMPLE_LIMIT` members, of which any first few are a fair sample."""
     if wide.pick:
         # Steps of the golden ratio spread evenly, and fall in with no period in the data.
         stride = round(wide.length * (math.sqrt(5) - 1) / 2)
@@ -97,7 +97,7 @@ def _has_plain_length(value: object) -> bool:
 
 
 def _by_type(values: list[object]) -> Iterator[list[object]]:
-    """Numbers are left out. Types are compared by identity, which runs no metaclass."""
+    """Groups members by type, without numbers. Comparing by identity runs no metaclass."""
     types = list(map(type, values))
     # Once the metaclasses are known to be plain, a set is the fastest way to the distinct types.
     if all(meta.__hash__ is _PLAIN_HASH for meta in set(map(type, types))):

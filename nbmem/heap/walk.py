@@ -67,7 +67,7 @@ class _Waiting(NamedTuple):
 
 
 def _references_held_by_the_walk() -> int:
-    """It depends on the interpreter, so it is measured on a loop like the one in `_admit`."""
+    """Measures how many references the loop in `_admit` itself holds on this interpreter."""
     owner = [object()]
     for child in [*owner]:
         count = sys.getrefcount(child)
@@ -78,7 +78,7 @@ _OWN_REFERENCES = _references_held_by_the_walk()
 
 
 class Walk:
-    """Holds the user's objects, so it belongs in a function that `leaves_no_trace`."""
+    """Builds the object graph. It holds user objects, so use it only under `leaves_no_trace`."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Walk:
         self.is_cut_short = bool(self._unfinished)
 
     def add_libraries(self, roots: Iterable[Root], deadline: float) -> None:
-        """For thousands of roots that are nearly all tiny, and forgotten at once if they are."""
+        """Adds libraries' globals as roots, dropping at once the thousands that are tiny."""
         self.layouts.skip_library_functions()
         queue: _Queue = deque()
         for root in roots:

@@ -122,7 +122,7 @@ class Doctor:
         return cards
 
     def _logs(self) -> Machine:
-        """Through the same readers as a paste of them."""
+        """Parses the machine's logs with the parsers that read a paste of them."""
         if not (self.root / "proc/meminfo").exists():
             self._gaps.append(Gap("The full account, cgroups and the kernel log need Linux."))
             return Machine()
@@ -139,7 +139,7 @@ class Doctor:
         self._gaps.append(Gap(f"{what} is not readable here.", command))
 
     def _gpu_users(self, census: Census, cards: Sequence[DriverReading]) -> tuple[Process, ...]:
-        """Those whose virtual size CUDA or OpenCL has inflated."""
+        """Returns the processes whose virtual size CUDA or OpenCL has inflated."""
         if not self.kernel:
             pids = {process.pid for card in cards for process in card.processes or ()}
         elif any(gpu.process or gpu.reserved for gpu in self.kernel.status.gpus):

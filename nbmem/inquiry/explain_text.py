@@ -15,7 +15,7 @@ def explain_text(text: str | Iterable[str]) -> Explanation:
 
 
 def explain_outputs(outputs: Sequence[CellOutput]) -> Explanation:
-    """All cells are read together, since a reading in one may explain the error in another."""
+    """Explains all cells' outputs together: a reading in one may explain an error in another."""
     # The last error is the one that was run last, wherever its cell stands.
     ordered = sorted(outputs, key=lambda output: output.execution_count or 0)
     explanation = explain_text(output.text + "\n" for output in ordered)

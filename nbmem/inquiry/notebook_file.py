@@ -69,7 +69,7 @@ def read_notebook(name: str) -> NotebookFile:
 
 
 def read_outputs(stream: IO[bytes], chunks: Iterable[str], name: str) -> list[CellOutput]:
-    """Only what the cells printed or raised: their code and prose may mention anything."""
+    """Returns what the cells printed or raised. Their code and prose may mention anything."""
     data = _load(stream, chunks, name)
     try:
         cells = enumerate((cell for cell in data["cells"] if cell["cell_type"] == "code"), 1)
@@ -137,7 +137,7 @@ def _output(position: int, cell: dict[str, Any]) -> CellOutput:
 
 
 def _text(value: Any) -> str:
-    """Text is stored whole, or as a list of lines, which older formats did not terminate."""
+    """Joins text that is stored as a list of lines, which older formats did not terminate."""
     if isinstance(value, str):
         return value
     lines = _listed(value)

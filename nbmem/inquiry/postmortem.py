@@ -28,7 +28,7 @@ def is_alive(path: Path, identity: Identity) -> bool:
 
 
 def of_journal(path: Path) -> PostMortem | None:
-    """For a kernel that is no longer alive. None if it ended normally."""
+    """Returns the postmortem of a kernel that is no longer alive; None if it ended normally."""
     if (header := read_header(path)) and header.is_later:
         raise needs_newer_nbmem(path, header.format)
     last = last_entry(path)
@@ -49,7 +49,7 @@ def of_journal(path: Path) -> PostMortem | None:
 
 
 def of_predecessor(own: Identity) -> PostMortem | None:
-    """For the kernel that ran this notebook before."""
+    """Returns the postmortem of the kernel that ran this notebook before, if it died."""
     for path, other in _journals():
         is_self = (other.pid, other.pid_started) == (own.pid, own.pid_started)
         is_restart = own.kernel_id is not None and own.kernel_id == other.kernel_id
@@ -75,7 +75,7 @@ def latest(notebook: str | None = None) -> PostMortem | None:
 
 
 def unreadable_journals() -> list[tuple[Path, Header]]:
-    """Those whose header is damaged, or of a later format that has changed it."""
+    """Returns the journals whose header is damaged or in a later format."""
     return [(path, header) for path, header in _headers() if not _identity(header)]
 
 

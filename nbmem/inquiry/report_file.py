@@ -1,4 +1,4 @@
-"""A report on its way to the disk, in the format that the file's extension names."""
+"""Writes a report in the format that the file's extension names."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from nbmem.system import saving
 
 
 class ReportFile:
-    """Made before the work begins, so that a bad name costs nothing."""
+    """A report's destination, checked before the work begins so that a bad name costs nothing."""
 
     def __init__(self, name: str) -> None:
         extension = os.path.splitext(name)[1].lower()

@@ -17,7 +17,7 @@ def samples_in(entries: Iterable[Entry]) -> list[StatusSample]:
 
 
 def timeline(samples: Sequence[StatusSample]) -> tuple[Point, ...]:
-    """Seconds count from the first sample. Thinning keeps each stretch's highest figures."""
+    """Returns samples timed from the first, thinned to each stretch's highest figures."""
     points = [_point(sample, samples[0].time) for sample in samples]
     step = len(points) // _MAX_POINTS + 1
     return tuple(_highest(points[i : i + step]) for i in range(0, len(points), step))

@@ -12,7 +12,7 @@ _WHOLE_SECONDS = 90  # a post-mortem draws the last minute
 
 
 def compacted(path: Path, size: int) -> Iterator[Entry]:
-    """About `size` bytes of the journal. It is read as a stream, to keep the watchdog small."""
+    """Returns about `size` bytes of the journal, read as a stream to keep the watchdog small."""
     kept = _choose(path, cell_bytes=size * 2 // 3, sample_bytes=size // 3)
     return (entry for entry in read_entries(path) if entry.number in kept)
 

@@ -1,4 +1,4 @@
-"""How a journal ends."""
+"""Reads a journal's last entries, for a postmortem."""
 
 from collections import deque
 from pathlib import Path
@@ -20,7 +20,7 @@ def last_entry(path: Path) -> Entry | None:
 
 
 def last_moments(path: Path) -> LastMoments | None:
-    """None if the journal cannot be read."""
+    """Returns what the journal holds about the kernel's end; None if it cannot be read."""
     identity = read_identity(path)
     if identity is None:
         return None

@@ -36,7 +36,7 @@ def encode(entry: Entry) -> bytes:
 
 
 def decode(line: bytes) -> Entry | None:
-    """None for a line that was torn by a kill or a full disk."""
+    """Returns a line's entry; None if a kill or a full disk tore the line."""
     try:
         fields = json.loads(line)
         return Entry(int(fields["n"]), fields["kind"], float(fields["time"]), fields["data"])

@@ -8,7 +8,7 @@ from nbmem.model.readings import Status
 
 
 def latest_status(path: Path) -> Status | None:
-    """None while there is no sample yet, and once tracking has ended."""
+    """Returns the latest status; None before the first sample and once tracking has ended."""
     for entry in filter(is_valid, reversed(read_tail(path))):
         if entry.kind in ("sample", "end", "death"):
             return Status.from_dict(entry.data) if entry.kind == "sample" else None

@@ -37,7 +37,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header | None:
-    """None for a file that is missing, or does not have its first line yet."""
+    """Returns the header; None if the file is missing or does not have its first line yet."""
     try:
         with path.open("rb") as file:
             line = file.readline(1 << 16)
@@ -51,7 +51,7 @@ def read_header(path: Path) -> Header | None:
 
 
 def read_identity(path: Path) -> Identity | None:
-    """None for a file that is unreadable, damaged or in a later format."""
+    """Returns the kernel's identity; None if the file is unreadable or in a later format."""
     header = read_header(path)
     return header.identity if header and header.format == FORMAT else None
 

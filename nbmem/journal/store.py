@@ -29,7 +29,7 @@ def new_path(identity: Identity) -> Path:
 
 
 def journals(kernel_id: str | None = None, within: Path | None = None) -> list[Path]:
-    """Newest first; only those of one kernel id, if one is given."""
+    """Returns the journals, newest first; only those of one kernel id, if one is given."""
     within = within or folder()
     try:
         names = sorted(os.listdir(within), reverse=True)

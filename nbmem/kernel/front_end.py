@@ -10,7 +10,7 @@ from nbmem.system.backends import backend
 
 
 def cell_id(shell: Any, info: Any) -> str | None:
-    """JupyterLab and VS Code send `cellId`, which IPython passes on; Colab has its own field."""
+    """Returns the front end's id for the cell: `cellId` from Jupyter, or Colab's own field."""
     found = getattr(info, "cell_id", None)
     if not found:
         metadata = getattr(shell, "parent_header", {}).get("metadata") or {}

@@ -85,7 +85,7 @@ class Session:
 
     @contextlib.contextmanager
     def watchdog(self) -> Iterator[None]:
-        """Have a watchdog, though tracking is off. A script keeps it, to start it only once."""
+        """Starts a watchdog even while tracking is off. A script keeps it for the next time."""
         is_borrowed = not self.link.is_started
         if is_borrowed:
             self.link.start(protocol.Hello(self.identity, None))

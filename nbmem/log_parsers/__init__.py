@@ -93,7 +93,7 @@ def _combine(machines: Sequence[Machine]) -> Machine:
 
 
 def _known_parts(readings: Sequence[Machine | Unified]) -> dict[str, Any]:
-    """Of each part, the last reading that has it."""
+    """Merges readings, taking each part from the last one that has it."""
     return {
         field.name: value
         for reading in readings

@@ -72,7 +72,7 @@ def clean(text: str) -> str:
 
 
 def letters(text: str) -> bytes:
-    """Only the letters, in lower case: what no wrapping or markup changes, and quick to search."""
+    """Returns only the letters, in lower case: no wrapping or markup changes those."""
     return text.encode("ascii", "ignore").translate(_LOWER, _NOT_LETTERS)
 
 

@@ -71,7 +71,7 @@ def _around(pieces: dict[int, str], centres: set[int]) -> dict[int, str]:
 
 
 def _pieces(chunks: Iterable[str], size: int) -> Iterator[str]:
-    """Cut at the end of a line, where there is one."""
+    """Splits text into pieces, at the end of a line where there is one."""
     rest = ""
     for chunk in chunks:
         text, start = rest + chunk, 0

@@ -33,7 +33,7 @@ _TEGRA_LOAD = Wording("GR3D<_FREQ|> {load:n}%")
 
 
 def _snapshot(origin: str, machine: Machine, **figures: int | None) -> Message | None:
-    """Of several cards, only what they have in common is a fact."""
+    """Returns the figures that all the listed GPUs have in common."""
     cards = machine.cards
     if not cards:
         return None
@@ -79,7 +79,7 @@ def _processes(rows: Sequence[tuple[str, ...]], index: int) -> tuple[GpuProcess,
 
 
 def _program(command: str) -> str | None:
-    """None for the tail of a long command line, which names nothing."""
+    """Returns a program's name; None for the tail of a long command line."""
     name = re.split(r"[/\\]", command.split()[0])[-1]
     return None if name.startswith("...") else name
 

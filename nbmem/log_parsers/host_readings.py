@@ -85,7 +85,7 @@ def _table_of(memory: HostMemory, used: int | None) -> Message | None:
 
 
 def _unit_of_free(text: Text, total: str) -> int:
-    """From the command if it was pasted too; else KiB, unless no machine has such a size."""
+    """Returns the unit of `free`'s output: by its command, else KiB if that is a likely size."""
     if options := re.findall(r"\bfree(?: -[a-z]{1,4}){0,3}? -[ltw]{0,3}([bkmg])", text.words):
         return {"b": 1, "k": KIB, "m": MIB, "g": GIB}[options[-1]]
     figure = to_bytes(total) or 0

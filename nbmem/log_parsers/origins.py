@@ -27,7 +27,7 @@ _IN_THE_SAME_MESSAGE = 40
 
 
 def attributed(message: Message, scene: Scene) -> Message:
-    """Named after the library that is mentioned closest to it, if any is."""
+    """Names the failure after the library that is mentioned closest to it, if any is."""
     own_line = scene.after.words[:_IN_THE_SAME_MESSAGE].partition("\n")[0]
     lead = (scene.before.words + own_line).lower().replace("\n", " ")
     places = {origin: max(map(lead.rfind, marks)) for origin, marks in _MARKS.items()}

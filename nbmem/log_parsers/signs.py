@@ -54,7 +54,7 @@ class Event:
 class LogParser(Protocol):
     @property
     def cues(self) -> Sequence[bytes]:
-        """Letters, one run of which marks each stretch of a long log that this parser needs."""
+        """Returns runs of letters that mark the parts of a long log which this parser needs."""
 
     def read(self, text: Text) -> Event | None: ...
 

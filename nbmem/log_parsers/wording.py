@@ -57,7 +57,7 @@ _TOKEN = r"\{\w+(?::\w+)?\}|\.\.\.|[<|>^$~!]|\w+|(?:(?!\.\.\.)[^\w{<|>^$~!])+"
 
 
 class Text:
-    """Cleaned text."""
+    """A log's text after cleaning, with searches that tolerate wrapped lines."""
 
     def __init__(self, words: str, kills_left_out: int = 0) -> None:
         self.words = words

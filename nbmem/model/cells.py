@@ -103,7 +103,7 @@ class CellRecord(Value, Shown):
 
     @property
     def ram_peak(self) -> int:
-        """With workers, where they were watched."""
+        """Returns the peak of RAM, including workers where they were watched."""
         return max(self.ram.peak, self.tree_peak or 0)
 
 

@@ -1,4 +1,4 @@
-"""What a rule concludes."""
+"""Findings, which rules return, and their remedies."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -120,7 +120,7 @@ def is_unified_name(name: str | None) -> bool:
 
 
 def card_of(device: Device, cards: Sequence[DriverReading]) -> DriverReading | None:
-    """By UUID, since CUDA and NVML may number devices differently."""
+    """Returns a pool's GPU, matched by UUID: CUDA and NVML may number devices differently."""
     for card in cards:
         if device.uuid and card.uuid:
             if card.uuid.endswith(device.uuid):

@@ -75,5 +75,5 @@ def ram_limit_ceiling(limit: int, start: int) -> int:
 
 
 def has_ample_swap(room: Headroom) -> bool:
-    """With less than this, swap only adds a minute of thrashing before the same kill."""
+    """Whether swap is enough to matter. Less only adds a minute of thrashing before the kill."""
     return room.swap_free >= room.limit // 2

@@ -59,7 +59,7 @@ class Holder(Value, Shown):
 
 
 class Holders(Values[Holder]):
-    """Largest first."""
+    """What holds memory, largest first."""
 
     title: str
     reconciliation: tuple[Division, ...]

@@ -65,7 +65,7 @@ class HostMemory(Value):
 
     @property
     def unaccounted(self) -> int | None:
-        """In use, yet in none of the OS's counters: drivers take pages that way."""
+        """Returns RAM that is in use but in none of the OS's counters, as drivers' pages are."""
         if self.free is None or self.cache is None or self.anonymous is None or self.system is None:
             return None
         counted = self.free + self.cache + self.anonymous + self.system + self.huge_pages

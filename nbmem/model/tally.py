@@ -1,4 +1,4 @@
-"""Bytes, by where they are and what they are for."""
+"""Counts of bytes, by device and by role."""
 
 import typing
 from collections import Counter

@@ -25,13 +25,13 @@ def gpu_share(gpu: Gpu) -> int | None:
 
 
 def total(sizes: Iterable[int | None]) -> int | None:
-    """Of those that are known; None if none is."""
+    """Returns the sum of the known sizes; None if none is known."""
     known = [size for size in sizes if size is not None]
     return sum(known) if known else None
 
 
 def badge(record: CellRecord) -> str | None:
-    """Growth and peak, for a cell that matters: `+763 MiB · peak 1.2 GiB`."""
+    """Returns growth and peak for a cell that matters: `+763 MiB · peak 1.2 GiB`."""
     ram = record.ram
     courses = [("RAM", ram.before, ram.after, record.ram_peak, ram.peak_exact)]
     for gpu in record.gpus:

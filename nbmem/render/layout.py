@@ -28,7 +28,7 @@ def cell_text(cell: TableCell) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text must not reach a terminal as escape sequences, nor an encoder as surrogates."""
+    """Replaces escape sequences and surrogates, which would reach a terminal or fail to encode."""
     return "".join(c if c.isprintable() or c in "\n\t" else "�" for c in text)
 
 

@@ -31,7 +31,7 @@ class Feed:
         self._death: PostMortem | None = None
 
     def poll(self, kernel: ServerKernel, cursor: str) -> wire.Json:
-        """This reads the disk, so call it on a thread."""
+        """Returns the kernel's news. It reads the disk, so call it on a thread."""
         with self._lock:
             try:
                 return {"id": kernel.id, **self._news(kernel, cursor), "now": time.time()}
@@ -74,7 +74,7 @@ class Feeds:
         self._feeds: dict[str, Feed] = {}
 
     def of(self, kernel_id: str, running: Collection[str]) -> Feed:
-        """Also forgets the kernels that no longer run."""
+        """Returns a kernel's feed, and forgets the kernels that no longer run."""
         self._feeds = {key: feed for key, feed in self._feeds.items() if key in running}
         return self._feeds.setdefault(kernel_id, Feed())
 

@@ -102,7 +102,7 @@ def _mounts(root: Path, pid: int | str, version: int) -> list[tuple[str, Path]]:
 
 
 def _below(path: str, mount_root: str) -> list[str] | None:
-    """Compared part by part: on Colab both start with `/../..`, which must not be normalised."""
+    """Returns a path relative to a mount. Colab's both start with `/../..`: do not normalise."""
     parts, top = ([p for p in text.split(posixpath.sep) if p] for text in (path, mount_root))
     below = parts[len(top) :]
     return below if parts[: len(top)] == top and ".." not in below else None
@@ -113,6 +113,6 @@ def _unescape(text: str) -> str:
 
 
 def count_oom_kills(cgroups: Sequence[Cgroup]) -> int | None:
-    """In our own cgroup, or where that keeps no count, on the whole machine."""
+    """Counts OOM kills in our cgroup or, where that keeps no count, on the whole machine."""
     count = cgroups[0].oom_kills() if cgroups else None
     return read_figures("/proc/vmstat", "oom_kill").get("oom_kill") if count is None else count

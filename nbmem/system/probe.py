@@ -39,7 +39,7 @@ class ProbedGpu(Protocol):
 
 
 class DriverGpu:
-    """Through NVIDIA's driver, which needs no framework."""
+    """Allocates on a GPU through NVIDIA's driver, which needs no framework."""
 
     def __init__(self, ordinal: int) -> None:
         self._cuda = ctypes.CDLL("libcuda.so.1" if os.name == "posix" else "nvcuda.dll")
@@ -76,7 +76,7 @@ class DriverGpu:
 
 
 class TorchGpu:
-    """Through PyTorch, for cards with another driver, such as AMD's."""
+    """Allocates through PyTorch, for GPUs with another driver, such as AMD's."""
 
     def __init__(self, ordinal: int) -> None:
         # The user's settings could cap the allocator, or join blocks into one.
@@ -103,7 +103,7 @@ class TorchGpu:
 
 
 def largest_block(gpu: ProbedGpu, ceiling: int) -> int:
-    """By bisection, giving each block back at once."""
+    """Finds the largest block that can be allocated by bisection, freeing each at once."""
     fits, too_large = 0, ceiling // _GRAIN + 1
     grains = too_large - 1
     while too_large - fits > 1:

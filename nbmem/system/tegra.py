@@ -30,7 +30,7 @@ def board(root: Path = ROOT) -> str | None:
 def with_unified_memory(
     cards: Sequence[DriverReading], pid: int, workers: Collection[int] = (), root: Path = ROOT
 ) -> tuple[DriverReading, ...]:
-    """NVML's cards, completed where the GPU shares the RAM. Older Jetsons have no NVML at all."""
+    """Completes NVML's readings where the GPU shares the RAM. Older Jetsons have no NVML at all."""
     if (name := board(root)) and len(cards) <= 1:
         card = (
             replace(cards[0], unified=True) if cards else DriverReading(0, name=name, unified=True)

@@ -18,7 +18,7 @@ class Descendants:
         self._found: dict[int, float] = {}
 
     def find(self) -> dict[int, float]:
-        """Their pids and start times. One that is orphaned still counts; the caller never does."""
+        """Returns the workers' pids and start times. Orphans count; the caller does not."""
         # Linux tells the newest pid, so the list needs reading only after a fork somewhere.
         newest = backend.newest_pid()
         if not newest or newest != self._newest_pid:

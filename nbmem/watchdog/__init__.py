@@ -1,1 +1,1 @@
-"""The second process: it samples the kernel, guards it and witnesses its death."""
+"""The second process: it samples the kernel, guards it and records its death."""

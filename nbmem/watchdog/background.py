@@ -1,4 +1,4 @@
-"""Slow readings, kept off the beat on which the guard depends."""
+"""Runs slow readings on a thread, so that they do not delay the guard."""
 
 import threading
 import time
@@ -33,7 +33,7 @@ class Background:
             self._change.notify_all()
 
     def wait(self, patience: float) -> None:
-        """Until idle, or until it has been busy for that long: a hung job costs one wait only."""
+        """Waits until the job is done or has run that long, so a hung job costs one wait only."""
         with self._change:
             self._change.wait_for(lambda: self.is_idle, patience - self.busy_seconds)
 

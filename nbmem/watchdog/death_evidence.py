@@ -35,12 +35,12 @@ class DeathEvidence:
 
     @property
     def wakers(self) -> list[int]:
-        """Descriptors that become readable when there is something to see."""
+        """Returns the descriptors that become readable at a death, a kill or a stack dump."""
         return [item for item in (self._exit_notice, self._dumps) if item is not None]
 
     @property
     def is_alert(self) -> bool:
-        """Something was just killed for memory, and it is not yet clear who."""
+        """Whether a process was just killed for memory, and it is not yet clear which."""
         return self._rose_at is not None
 
     def saw_alive(self, now: float) -> None:
@@ -80,7 +80,7 @@ class DeathEvidence:
         return int(lines[-1]) + (int(timed[-1]) if timed and lines[-1] == "1" else 0)
 
     def await_death(self, seconds: float) -> Death | None:
-        """None if the kernel lives on."""
+        """Waits briefly for the kernel's death, and returns its evidence; None if it lives on."""
         pid, started, notice = self._identity.pid, self._identity.pid_started, self._exit_notice
         deadline = time.monotonic() + seconds
         while is_running(pid, started):

@@ -56,7 +56,7 @@ class Enforcer:
         return bool(self._clamp or self._strike)
 
     def signal_kernel(self) -> None:
-        """Linux gives a process's signal to its main thread whenever that can take it."""
+        """Signals the kernel. Linux prefers its main thread."""
         if GUARD_SIGNAL:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, GUARD_SIGNAL)
@@ -81,7 +81,7 @@ class Enforcer:
         self.release_clamp()
 
     def on_new_cell(self, guard: CellGuard) -> None:
-        """Its own lines hold from now on, and the workers that it starts are not suspects."""
+        """Applies the new cell's limits. Its workers are not blamed for an earlier stop."""
         if self._strike:
             self._strike.guard, self._strike.older_workers = guard, None
         self.on_handled()

@@ -22,7 +22,7 @@ class GpuPoller:
         self._reader.ask()
 
     def latest(self) -> tuple[DriverReading, ...]:
-        """Without figures while the driver does not answer."""
+        """Returns the latest readings, without figures while the driver does not answer."""
         if self._reader.busy_seconds < _STALE_SECONDS:
             return self._latest
         return tuple(card.without_figures() for card in self._latest)

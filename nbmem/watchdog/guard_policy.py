@@ -1,4 +1,4 @@
-"""The guard's judgement: from readings to a warning, a strike, or nothing. It touches nothing."""
+"""Decides from readings whether to warn or to stop a cell. It has no side effects."""
 
 from collections import deque
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The watchdog's loop. On each beat it hears the kernel, samples, guards and records."""
+"""The watchdog's loop: read the kernel's messages, sample, guard and record."""
 
 import os
 import select
@@ -175,7 +175,7 @@ class Watchdog:
         return distance > reach and not self._enforcer.is_busy
 
     def _survey(self, now: float, memory: ProcessMemory) -> float:
-        """Guard, and record. Returns the longest pause that is safe."""
+        """Runs the guard and records a sample. Returns the longest pause that is safe."""
         room, pause = self._room, _IDLE_PAUSE
         own = memory.committed + self._workers.total
         if (guard := self._guard) and guard.mode and self._running:

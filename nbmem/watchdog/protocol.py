@@ -102,7 +102,7 @@ class Answer(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        """Such an answer holds until the watchdog sends another, unasked."""
+        """Whether there is nothing to report. That holds until the watchdog says otherwise."""
         return not (self.cards or self.workers or self.journal_error)
 
 

@@ -33,7 +33,7 @@ class WorkerSizes:
 
     @property
     def anonymous_sizes(self) -> dict[int, int]:
-        """Unlike `sizes`, these do not rise when the kernel frees pages that a worker inherited."""
+        """Returns anonymous sizes, which do not rise when the kernel frees inherited pages."""
         return {pid: self._anonymous[pid] for pid in self.sizes}
 
     def poll(self, now: float, resident: int, available: int) -> None:

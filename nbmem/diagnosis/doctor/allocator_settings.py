@@ -84,7 +84,7 @@ def _fault(item: str, setting: AllocatorSetting) -> str | None:
 
 
 def _number(value: str) -> float:
-    """As C reads it: up to the first character that is not part of a number."""
+    """Parses a number as C does: up to the first character that is not part of it."""
     match = re.match(r"\d+\.?\d*|\.\d+", value)
     return float(match[0]) if match else -1
 

@@ -104,7 +104,7 @@ def page_cache_is_free(machine: Machine) -> Finding | None:
 
 
 def virtual_size(machine: Machine) -> Finding | None:
-    """Harmless, unless something limits address space."""
+    """Explains a large virtual size, which is harmless unless address space is limited."""
     victims = machine.kills.victims if machine.kills else ()
     inflated = [process for process in (*machine.processes, *victims) if _is_inflated(process)]
     if not inflated and not machine.has_opencl:
@@ -169,7 +169,7 @@ def small_shm(machine: Machine) -> Finding | None:
 
 
 def swapping(machine: Machine) -> Finding | None:
-    """Swap that is merely in use is idle pages put aside; reading it back is what hurts."""
+    """Warns when swap is being read back. Swap that is merely in use does no harm."""
     paging = machine.paging
     if not paging:
         return None

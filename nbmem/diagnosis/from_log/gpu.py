@@ -60,7 +60,7 @@ def with_next_steps(finding: Finding) -> Finding:
 
 
 def gpu_finding(message: Message, failure: GpuFailure) -> Finding:
-    """For a failure whose figures are too few for the six causes."""
+    """Returns the finding for a GPU failure with too few figures to rank its causes."""
     if message.topic == "allocation" and can_never_fit(failure):
         return cause_findings(failure, ["request_too_large"])[0]
     return _BY_TOPIC.get(message.topic, _undecided)(message, failure)

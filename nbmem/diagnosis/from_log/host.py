@@ -24,7 +24,7 @@ _CONTAINER_LIMITS = {
 
 
 def host_finding(message: Message) -> Finding | None:
-    """None where the machine's own rules speak, or nothing failed."""
+    """Returns the finding for a RAM failure; None if a rule about the machine covers it."""
     if message.kind == "shm_exhausted":
         return _shared_memory(message)
     if message.kind == "none" or message.machine.kills:

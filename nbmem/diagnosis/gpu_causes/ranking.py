@@ -108,14 +108,14 @@ class GpuFailure:
 
     @property
     def had_room(self) -> bool:
-        """Clearly more was free than was asked for, and no printed limit explains it."""
+        """Whether clearly more was free than was asked for, and no printed limit explains it."""
         if self.requested is None or self.free is None or _limit_binds(self):
             return False
         return had_room(self.requested, self.free, self.whole)
 
 
 def rank_causes(failure: GpuFailure) -> tuple[Cause, ...]:
-    """Primary first. Empty where the figures decide nothing."""
+    """Returns the causes, the primary one first; none where the figures decide nothing."""
     if can_never_fit(failure):
         return ("request_too_large",)
     if failure.allocated is None or not failure.whole:
@@ -157,7 +157,7 @@ def divide(failure: GpuFailure) -> Division | None:
 
 
 def presumed_self(processes: Sequence[GpuProcess], pool: int) -> GpuProcess | None:
-    """In a container the driver lists us under another pid: the smallest that holds our pool."""
+    """Guesses our process where a container hides its pid: the smallest that holds our pool."""
     least = pool * 0.99  # printed figures are rounded
     fitting = [process for process in processes if process.used and process.used >= least]
     return min(fitting, key=lambda process: process.used or 0, default=None)
@@ -169,7 +169,7 @@ def context_allowance(capacity: int) -> int:
 
 
 def had_room(requested: int, free: int, capacity: int | None) -> bool:
-    """With a margin, since drivers never give their last megabytes."""
+    """Whether the request fitted, with a margin: drivers never give their last megabytes."""
     return free - requested > max(128 * MIB, (capacity or 0) // 20)
 
 

@@ -84,7 +84,7 @@ def explain(message: Message, facts: GpuFacts) -> Explanation:
 
 
 def explain_without_pool(message: Message, cards: Sequence[DriverReading], pid: int) -> Explanation:
-    """CUDA could not even start, or the library keeps no counters: only the driver knows more."""
+    """Explains from the driver's figures alone: CUDA did not start, or no counters exist."""
     reported = replace(explain_message(message), title="The GPU ran out of memory")
     card = min((c for c in cards if c.free is not None), key=lambda c: c.free or 0, default=None)
     if card is None or "allocated" in message.facts:

@@ -13,7 +13,7 @@ _ROUNDING = 16 * MIB  # a message gives GiB to two decimals
 
 
 def failing_pool(message: Message, pools: Sequence[PoolReading]) -> PoolReading | None:
-    """By the framework and device that the message names; else the fullest."""
+    """Returns the pool of the framework and device that the message names, else the fullest."""
     named = [p for p in pools if p.framework == message.origin or message.origin not in FRAMEWORKS]
     fitting = [p for p in named if message.facts.get("device") in (None, p.device.ordinal)]
     return max(fitting, key=lambda pool: pool.reserved or pool.allocated, default=None)

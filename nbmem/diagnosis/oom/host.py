@@ -107,7 +107,7 @@ def _findings(facts: HostFacts) -> tuple[Finding, ...]:
 
 
 def _array_remedies(facts: HostFacts) -> tuple[Remedy, ...]:
-    """Those that the message alone suggests, without the ones for finding out more."""
+    """Returns the remedies that the error's message alone suggests for an array."""
     reported = host_finding(facts.message)
     return tuple(remedy for remedy in reported.remedies if not remedy.code) if reported else ()
 

@@ -44,7 +44,7 @@ def idle_finding(idle: Idle, shortfall: int | None) -> Finding:
 
 
 def freeing_verdict(idle: Sequence[Idle], shortfall: int | None) -> tuple[str, ...]:
-    """For all of it together, where no single part has settled the matter."""
+    """Says whether freeing all idle memory would be enough, where no single part is."""
     total = sum(part.size for part in idle)
     if not shortfall or any(part.size >= shortfall for part in idle):
         return ()

@@ -46,7 +46,7 @@ def in_chunks(statement: str, batch: Batch, rows: int) -> str | None:
 
 
 def with_suffix(statement: str, path: str, suffix: str) -> str | None:
-    """After each place where `path` is read."""
+    """Returns the statement with `suffix` after each place where `path` is read."""
     tree = _parse(statement)
     reads = [
         node
@@ -90,7 +90,7 @@ def with_keyword(statement: str, function: str, keyword: str) -> str | None:
 
 
 def with_argument(statement: str, keyword: str, value: str) -> str | None:
-    """With another value for a keyword that it already has."""
+    """Returns the statement with another value for a keyword that it already has."""
     tree = _parse(statement)
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.keyword) and node.arg == keyword:

@@ -37,7 +37,7 @@ class TensorFacts:
 
     @property
     def activations(self) -> int:
-        """Those of the failing step, with its temporaries."""
+        """Returns the bytes of the failing step's activations and temporaries."""
         temporaries = 0 if self.statement.has_comprehension else self._released
         return self._own_graphs + self.locals + temporaries
 
@@ -71,7 +71,7 @@ class TensorFacts:
 
 
 def find_patterns(facts: TensorFacts) -> list[Finding]:
-    """Those with evidence, by the bytes that their remedies return."""
+    """Returns the patterns that have evidence, ordered by the bytes their remedies free."""
     if never_fits := _model_too_large(facts):
         return [never_fits]
     found = [_kept(kept, facts) for kept in facts.kept if facts.is_telling(kept.size)]

@@ -8,5 +8,5 @@ _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_cha
 
 
 def pointer_in(capsule: object, name: bytes) -> int:
-    """Valid for as long as the capsule lives."""
+    """Returns the capsule's pointer, which is valid for as long as the capsule lives."""
     return int(_get_pointer(capsule, name))

@@ -26,7 +26,7 @@ _MOST_TERMS = 100_000
 
 
 def _without_overrides(read: Callable[[Any], T]) -> Callable[[Any], T]:
-    """Even `.shape` calls a subclass's `__torch_function__`, and any active mode."""
+    """Turns off `__torch_function__` overrides and modes, which even `.shape` would call."""
 
     @functools.wraps(read)
     def reading(value: object) -> T:
@@ -112,7 +112,7 @@ def _graph_node(node: object) -> list[Any]:
 
 @functools.cache
 def _saved_slots(native: type) -> list[tuple[str, Any]]:
-    """Never `_saved_*`: unpacking one runs the user's hooks, and a checkpoint's forward pass."""
+    """Returns a graph node's `_raw_saved_*` slots. Unpacking `_saved_*` would run user hooks."""
     members = class_dict(native).items()
     return [item for item in members if item[0].startswith(("_raw_saved_", "variable"))]
 
@@ -157,7 +157,7 @@ class ParameterSizes(NamedTuple):
 
 
 def modules_of(module: object) -> list[object]:
-    """Like `Module.modules`, which a subclass may override."""
+    """Lists submodules without calling `Module.modules`, which a subclass may override."""
     pending, found = [module], {}
     while pending:
         current = pending.pop()
@@ -174,7 +174,7 @@ def parameters_of(module: object) -> list[Any]:
 
 @_without_overrides
 def parameter_sizes(module: object) -> ParameterSizes:
-    """Zero for a model that is spread over several GPUs, or offloaded: no one card needs it all."""
+    """Returns a model's parameter bytes; zero if it is offloaded or spread over several GPUs."""
     parameters = parameters_of(module)
     devices = {str(_get(parameter, "device")) for parameter in parameters} - {"cpu"}
     if len(devices) > 1 or "meta" in devices:

@@ -18,7 +18,7 @@ def _place(device: str) -> str:
 
 
 def _size(shape: Any, dtype: Any) -> int:
-    """Zero for strings, handles and other types of no fixed size."""
+    """Returns a tensor's bytes; zero for strings, handles and other types of no fixed size."""
     return math.prod(shape) * int(dtype.size) if dtype.is_numeric or dtype.is_bool else 0
 
 

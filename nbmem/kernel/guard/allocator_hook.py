@@ -19,7 +19,7 @@ class RefusedBlock(NamedTuple):
 
 
 class AllocatorHook:
-    """Does nothing where the extension was not built."""
+    """Controls the C hook on large allocations. It does nothing where that was not built."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -52,7 +52,7 @@ class AllocatorHook:
             self._refusal = self._native.disarm()
 
     def _attach_to_numpy(self) -> None:
-        """NumPy keeps its handler in a context variable, so each cell may need it again."""
+        """Installs the hook in NumPy, whose handler is a context variable that a cell may lose."""
         for name in _NUMPY_CORES:
             if api := getattr(sys.modules.get(name), "__dict__", {}).get("_ARRAY_API"):
                 self.has_numpy = self._native.attach_to_numpy(api)

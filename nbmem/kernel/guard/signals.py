@@ -12,7 +12,7 @@ from nbmem.system.signals import handler_address, is_signal_caught
 
 
 class _DumpFile:
-    """faulthandler keeps this until it is given another file, which shows that the user has it."""
+    """The file given to faulthandler. Its release shows that the user has given another."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -51,7 +51,7 @@ class Signals:
             signal.signal(signal.SIGURG, signal.SIG_DFL)
 
     def direct_dumps(self, descriptor: int | None) -> None:
-        """Stack dumps are written from C, so they name the line even while the GIL is held."""
+        """Makes the signal dump the stack from C, which works while the GIL is held."""
         if not backend.has_guard:
             return
         self._dumps = descriptor

@@ -136,7 +136,7 @@ class Stopper:
                 self._look()
 
     def _look(self) -> None:
-        """Allocators keep what is freed, so the watchdog may never see the size fall."""
+        """Trims the allocators, which keep freed memory, and tells the watchdog if that helped."""
         with _STOPPING:
             backend.trim_heap()
             if arrow := sys.modules.get("pyarrow.lib"):

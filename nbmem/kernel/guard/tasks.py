@@ -10,11 +10,11 @@ _KERNELS = ("ipykernel", "tornado", "anyio", "zmq")
 
 
 class GuardCancelled(asyncio.CancelledError):
-    """For a task that swallowed `GuardMemoryError`. A `KeyboardInterrupt` would end the kernel."""
+    """Ends a task that swallowed `GuardMemoryError`. A `KeyboardInterrupt` would end the kernel."""
 
 
 class CellTasks:
-    """Made in the cell's own task, before the cell runs."""
+    """Tracks the asyncio tasks that a cell starts. Make it in the cell's task, before it runs."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

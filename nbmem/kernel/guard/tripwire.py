@@ -11,13 +11,13 @@ _BINDING = ("IMPORT_", "STORE_", "POP_TOP", "SWAP", "ROT_", "EXTENDED_ARG", "CAL
 
 
 class Tripwire:
-    """It does nothing while a debugger or a profiler has the one slot for a trace function."""
+    """Calls back from chosen frames by tracing. Inactive while a debugger or profiler traces."""
 
     def __init__(self) -> None:
         self._frames: list[FrameType] = []
 
     def on_resume(self, frames: Iterable[FrameType], call: Callable[[FrameType], None]) -> None:
-        """Once, as the first of these gets control back. An error from `call` is raised there."""
+        """Calls when the first of these frames resumes. An error from `call` is raised there."""
 
         def trace(frame: FrameType, event: str, argument: object) -> Any:
             __tracebackhide__ = True
@@ -30,7 +30,7 @@ class Tripwire:
         self._install(list(frames), trace, by_opcode=True)
 
     def on_lines(self, frame: FrameType, count: int, call: Callable[[], None]) -> None:
-        """Before each of the frame's next few lines."""
+        """Calls before each of the frame's next few lines."""
 
         def trace(frame: FrameType, event: str, argument: object) -> Any:
             __tracebackhide__ = True

@@ -37,7 +37,7 @@ class Effects:
 
 
 def parse(source: str) -> ast.Module:
-    """Empty for a cell that cannot be read."""
+    """Returns the cell's syntax tree, which is empty if the cell cannot be parsed."""
     return try_parse(source) or ast.Module([], [])
 
 
@@ -87,7 +87,7 @@ def effects_of(source: str) -> Effects:
 
 
 def outside_functions(tree: ast.AST) -> Iterator[ast.AST]:
-    """Its nodes in the order of the source, without the bodies of functions and classes."""
+    """Yields nodes in source order, without the bodies of functions and classes."""
     pending = [tree]
     while pending:
         yield (node := pending.pop())

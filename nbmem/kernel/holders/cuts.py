@@ -98,7 +98,7 @@ def _spared_note(output: Account, finalizer: str) -> str:
 def _outputs_to_drop(
     ledger: HolderLedger, going: list[Account], identities: set[int]
 ) -> list[Account]:
-    """Those that are a deleted variable's value, or that keep much which nothing else needs."""
+    """Returns the outputs that are a deleted variable's value, or that alone keep much memory."""
     outputs = [account for account in ledger.accounts if account.kind == "output"]
     idle = ledger.parts_held_only_by([*outputs, *going], lambda pool: pool.size)
     return [a for a in outputs if a.identity in identities or idle.get(a.bit, 0) >= _LARGE_OUTPUT]

@@ -72,7 +72,7 @@ def review(session: Session, deletion: Deletion, record: CellRecord) -> Finding 
 
 
 def together(several: list[Marks]) -> Marks:
-    """Names that are deleted together often share their memory, which must count once."""
+    """Returns the size of names deleted together, counting the memory they share once."""
     if len(several) == 1:
         return several[0]
     types: dict[Key, int] = {}
@@ -93,7 +93,7 @@ def _is_gone(session: Session, path: str, marks: Marks) -> bool:
 
 
 def _least_size(session: Session, record: CellRecord) -> int:
-    """Half of what `grew` takes."""
+    """Returns the smallest size worth reporting: half of what the `grew` flag takes."""
     limit, settings = session.limits.read(record.ram.after).limit, session.settings
     return min(parse_size(str(s)).of(limit) for s in (settings.grew_size, settings.grew_share)) // 2
 

@@ -136,7 +136,7 @@ def _releases(only: Part | None = None) -> list[Release]:
 
 
 def _with_releases(cut: Cut) -> Callable[[], None]:
-    """Cutting a reference only hands its memory to a cycle or a cache."""
+    """Adds the releases that a cut needs: by itself it hands memory to a cycle or a cache."""
     caches = [release for _, release in frameworks.cache_releases()]
     return _in_turn([cut.perform, gc.collect, backend.trim_heap, *caches])
 

@@ -26,7 +26,7 @@ class KeptError(NamedTuple):
 
 
 class Roots:
-    """Holds the user's objects, so it belongs in a function that `leaves_no_trace`."""
+    """The roots of a heap walk. They are user objects, so use it only under `leaves_no_trace`."""
 
     def __init__(self, session: Session, explained: BaseException | None = None) -> None:
         """The locals of the user's frames in the `explained` error are holders one by one."""

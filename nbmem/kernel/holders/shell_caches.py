@@ -46,7 +46,7 @@ def variables(shell: Any) -> Iterator[tuple[str, object]]:
 
 
 def _is_the_shells(shell: Any, name: str) -> bool:
-    """False once the user has assigned to it, as in `_, labels = batch`."""
+    """Whether IPython still owns the name: not once the user assigns it, as in `_, y = batch`."""
     if not shell or shell.user_ns_hidden.get(name, shell) is not shell.user_ns.get(name):
         return False
     return bool(_OUTPUT_NAME.fullmatch(name) or _OWN_NAME.fullmatch(name))
@@ -138,7 +138,7 @@ def errors(shell: Any) -> list[BaseException]:
 
 
 def tracebacks(shell: Any) -> list[TracebackType]:
-    """Those kept apart from their error, which may be an earlier one."""
+    """Returns the tracebacks kept apart from their error, which may be an earlier one."""
     found = [vars(sys).get("last_traceback"), shell and getattr(shell.InteractiveTB, "tb", None)]
     return [traceback for traceback in found if type(traceback) is TracebackType]
 
@@ -153,13 +153,13 @@ def forget_errors(shell: Any) -> None:
 
 
 def script_namespaces(shell: Any) -> dict[str, dict[str, Any]]:
-    """By the path given to `%run`."""
+    """Returns the namespaces that `%run` keeps, by the script's path."""
     modules = shell._main_mod_cache if shell else {}
     return {path: module_dict(module) for path, module in modules.items()}
 
 
 def delete_variable(shell: Any, name: str) -> None:
-    """With the copies that `%run` and start-up files leave under the same name."""
+    """Deletes a variable, and the copies that `%run` and start-up files leave under its name."""
     value = namespace(shell).pop(name)
     for names in [*script_namespaces(shell).values(), shell.user_ns_hidden if shell else {}]:
         if name in names and names[name] is value:

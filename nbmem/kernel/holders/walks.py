@@ -40,7 +40,7 @@ def take_ledger(
     is_suspect: Callable[[Root], bool] | None = None,
     with_finalizers: bool = False,
 ) -> HolderLedger:
-    """Suspects are measured first, and may take most of the time."""
+    """Walks the heap and returns who holds what. Suspects go first, and may take most time."""
     roots = Roots(session)
     finalized = finalizers.registered_ids() if with_finalizers else None
     walk = Walk(roots.boundary, _clock_for(seconds), finalized or ())
@@ -50,7 +50,7 @@ def take_ledger(
 
 @leaves_no_trace
 def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = False) -> Marks:
-    """Wide containers are sampled within `seconds`. What cannot be, like a model, gets longer."""
+    """Sizes the variables, sampling wide containers within `seconds`. A model may take longer."""
     value = resolve(path, shell_caches.namespace(session.shell))
     for allowed in (seconds, _OVERTIME_SECONDS):
         walk = Walk(Roots(session).boundary, _clock_for(allowed))
@@ -70,7 +70,7 @@ def find_paths(session: Session, marks: Marks, seconds: float, libraries: bool =
 def walk_after_error(
     session: Session, error: BaseException, seconds: float, wanted: Collection[Key]
 ) -> Walk:
-    """For a caller that `leaves_no_trace`."""
+    """Walks the heap, including the error's frames. Call it under `leaves_no_trace`."""
     roots = Roots(session, error)
     return _filled(
         Walk(roots.boundary, _clock_for(seconds), wanted), roots, seconds, libraries=False

@@ -203,7 +203,7 @@ def _shortened(cell: CellFields, length: int) -> CellFields:
 
 
 def _error_of(result: Any, earlier_error: int) -> BaseException | None:
-    """Under `%run`, `%%capture` and an older `%%time`, only `sys.last_value` knows."""
+    """Returns the cell's error. Under `%run` and `%%capture` only `sys.last_value` has it."""
     latest = vars(sys).get("last_value")
     candidates = [result.error_in_exec, result.error_before_exec] if result else []
     for error in (*candidates, latest if id(latest) != earlier_error else None):

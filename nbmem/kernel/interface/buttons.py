@@ -43,7 +43,7 @@ def display_widget(widget: Any, text: str = "") -> None:
 
 
 def close_widget(widget: Any) -> None:
-    """With its parts, which ipywidgets would otherwise keep for ever."""
+    """Closes a widget and its parts, which ipywidgets would otherwise keep for ever."""
     for child in getattr(widget, "children", ()):
         close_widget(child)
     for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
@@ -51,7 +51,7 @@ def close_widget(widget: Any) -> None:
 
 
 def on_main_thread(session: Session, action: Callable[[], object]) -> None:
-    """Between cells: a click may arrive on a subshell's thread, or while a cell awaits."""
+    """Runs a click between cells: it may arrive on a subshell's thread, or while a cell awaits."""
     loop = session.shell.kernel.io_loop
     if threading.current_thread() is not threading.main_thread():
         loop.add_callback(on_main_thread, session, action)

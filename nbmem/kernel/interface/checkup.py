@@ -31,7 +31,7 @@ def doctor(session: Session, *, probe: bool) -> Checkup:
 
 
 def _on_cpu(session: Session) -> tuple[OnCpu, ...]:
-    """Data in RAM that feeds a model on the GPU is as it should be."""
+    """Returns the models and tensors on the CPU; none if the notebook does use the GPU."""
     variables = [holder for holder in listing.top(session) if holder.kind == "variable"]
     models = [holder for holder in variables if holder.family == "model"]
     tensors = [holder for holder in variables if holder.family == "tensor"]
@@ -43,7 +43,7 @@ def _on_cpu(session: Session) -> tuple[OnCpu, ...]:
 
 
 def _setting_in_force() -> str | None:
-    """Asking any earlier would make PyTorch read the variable, which it does only once."""
+    """Returns the allocator setting once CUDA is up. Asking earlier would make PyTorch fix it."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
         return None

@@ -79,7 +79,7 @@ class Dashboard:
                 self._refresh(with_holders=any(map(glance.badge, self._session.history.latest(1))))
 
     def _follow(self) -> None:
-        """Only while a cell runs: messages from an idle kernel would keep it from being culled."""
+        """Updates only while a cell runs: an idle kernel that sends messages is never culled."""
         while not self._stopped.wait(_LIVE_SECONDS):
             if tracker.running_cell():
                 with _REFRESHING:

@@ -60,7 +60,7 @@ class Memwatch:
                 self._lines.start()
 
     def stop(self) -> None:
-        """May be called more than once."""
+        """Ends the measurement. It may be called more than once."""
         with FaultBoundary("following lines"):
             self._running.close()
 

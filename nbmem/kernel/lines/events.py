@@ -1,4 +1,4 @@
-"""What passes between the profiler and its source of events, which depends on the Python."""
+"""The protocols between the line profiler and its source of events."""
 
 from types import FrameType
 from typing import Protocol
@@ -9,13 +9,13 @@ class Listener(Protocol):
         """Whether this frame runs the notebook's code."""
 
     def on_line(self, frame: FrameType) -> bool:
-        """False if events from this place are not wanted until `wake`. So for `on_exit`."""
+        """Returns False to silence this place until `wake`. So does `on_exit`."""
 
     def on_exit(self, frame: FrameType, value: object) -> bool:
         """The frame returns, yields or fails."""
 
     def on_overhead(self, frame: FrameType, seconds: float) -> None:
-        """Listening has slowed a library's call by about this much."""
+        """Reports that listening has slowed a library's call by about this much."""
 
     def on_nap_end(self, frame: FrameType) -> None:
         """The statement or the library's call has ended. For a source that hears nothing else."""
@@ -29,9 +29,9 @@ class Source(Protocol):
         """`frame` and its callers are already running."""
 
     def nap(self, frame: FrameType) -> bool:
-        """False if this is no place for one."""
+        """Suspends events for a while. Returns False if that cannot be done here."""
 
     def wake(self, frame: FrameType | None) -> None: ...
 
     def stop(self) -> bool:
-        """False if another tool took the events away meanwhile."""
+        """Stops listening. Returns False if another tool took the events away meanwhile."""

@@ -88,7 +88,7 @@ class LineLedger:
         self._move_to(reading)
 
     def switch(self, chain: Chain) -> None:
-        """From the last reading on, these lines are running."""
+        """Records that these lines have been running since the last reading."""
         if chain and not chain[0].passes:
             self._debts.append(_Debt())  # new ground, which may be another loop
             self._unsettled_steps = _SETTLING_STEPS
@@ -103,7 +103,7 @@ class LineLedger:
         self.chain = chain
 
     def book_late(self, ended: Chain, ram: int) -> None:
-        """Growth during the bookkeeping itself belongs to the lines that have just ended.
+        """Books growth during the bookkeeping itself to the lines that have just ended.
 
         A line that keeps a small object takes the block that these calls had been borrowing, and
         so leaves it to them to touch a new page.
@@ -119,7 +119,7 @@ class LineLedger:
                     running.start = self._latest
 
     def leave_loop_unwatched(self) -> None:
-        """Hot lines are no longer followed. The lines that called them stay open."""
+        """Stops following hot lines. The lines that called them stay open."""
         debt = self._debts[-1]
         debt.latest = tuple(line for line in self.chain if line.is_hot) or debt.latest
         self.switch(tuple(line for line in self.chain if not line.is_hot))

@@ -63,7 +63,7 @@ class Listings:
         return [listing for listing in listings if listing is not self.cell]
 
     def excerpt(self, frame: FrameType) -> Excerpt | None:
-        """None for code that is not the notebook's."""
+        """Returns the excerpt that this frame runs; None if it is not the notebook's code."""
         if frame.f_globals is not self._namespace:
             return None
         code = frame.f_code
@@ -117,7 +117,7 @@ class Listings:
 
 
 def is_statement(code: CodeType) -> bool:
-    """Top-level code. Some versions of IPython name it `<cell line: 3>`."""
+    """Whether this is top-level code, which some versions of IPython name `<cell line: 3>`."""
     return code.co_name == "<module>" or code.co_name.startswith("<cell line")
 
 

@@ -56,7 +56,7 @@ class Profiler:
         self.is_complete &= self._source.stop()
 
     def finish(self) -> None:
-        """After `detach`."""
+        """Books the last changes. Call it after `detach`."""
         if self.is_complete and self._is_napping:
             self._catch_up(())
         self._ledger.close()

@@ -20,7 +20,7 @@ from nbmem.model.sizes import MIB
 
 class LineRecording:
     def __init__(self, session: Session, source: str, filename: str | None) -> None:
-        """Without the `filename` of a body that is yet to run, the calling cell is followed."""
+        """Follows the body named `filename`, which is yet to run, or else the calling cell."""
         shell = session.shell
         self._frame: FrameType | None = sys._getframe()
         first = 2

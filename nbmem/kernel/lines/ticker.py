@@ -12,14 +12,14 @@ _SECONDS = 0.004  # Linux may round it up to its own tick, 10 ms at the most
 
 
 class Ticker:
-    """It counts CPU time, so it neither cuts a sleep short nor takes the user's `signal.alarm`."""
+    """A timer on CPU time, which neither cuts a sleep short nor takes the user's `signal.alarm`."""
 
     def __init__(self, on_tick: Callable[[FrameType | None], None]) -> None:
         self._handler = lambda number, frame: on_tick(frame)
         self._is_running = False
 
     def start(self) -> bool:
-        """False where there is no such timer, or a profiler has it."""
+        """Starts ticking. Returns False where there is no such timer, or a profiler has it."""
         if self._is_running or sys.platform == "win32":
             return self._is_running
         is_free = signal.getsignal(signal.SIGPROF) == signal.SIG_DFL

@@ -100,7 +100,7 @@ class Tracing:
             self.wake(sys._getframe(1))
 
     def _library_frames(self, frame: FrameType | None) -> list[FrameType]:
-        """Up to the nearest of the notebook's. None at all if no such frame called them."""
+        """Returns the library frames up to the notebook's nearest; none if it did not call them."""
         frames = []
         while frame and not self._listener.follows(frame):
             frames.append(frame)

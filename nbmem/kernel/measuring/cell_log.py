@@ -19,11 +19,11 @@ class CellLog:
             self._entries.popleft()
 
     def records(self) -> list[CellRecord]:
-        """Oldest first."""
+        """Returns the records, oldest first."""
         return list(map(build_record, list(self._entries)))  # a subshell's cell may end meanwhile
 
     def latest(self, count: int) -> list[CellRecord]:
-        """Newest first."""
+        """Returns the latest records, newest first."""
         return list(map(build_record, list(itertools.islice(reversed(self._entries), count))))
 
     def failed(self) -> set[int | None]:

@@ -68,7 +68,7 @@ def _course(start: PoolReading | None, end: PoolReading, peaks: Mapping[PoolKey,
 
 
 def _together(courses: Sequence[_PoolUse]) -> _PoolUse:
-    """Two frameworks need not peak at once, so only what is certain is added up."""
+    """Adds up frameworks' figures. They need not peak at once, so only what is certain counts."""
     if len(courses) == 1:
         return courses[0]
     before, after = sum(c.before for c in courses), sum(c.after for c in courses)

@@ -61,7 +61,7 @@ class Link:
             self._replace(None)
 
     def abandon(self) -> None:
-        """Let go without a word, as a forked child must."""
+        """Closes the link without telling the watchdog, as a forked child must."""
         self._lock = threading.RLock()  # another thread may have held it at the fork
         self._hello = None
         self._replace(None)
@@ -84,7 +84,7 @@ class Link:
             connection.urgent.send_raw(byte)
 
     def ask(self, since: float, patience: float) -> protocol.Answer | None:
-        """Fresh figures, or None. A watchdog that missed one deadline gets no more short ones."""
+        """Returns fresh figures, or None. After a missed deadline, short ones are not tried."""
         with self._lock:
             self._take_answers()
             if self._is_overdue and patience < 1:
@@ -113,11 +113,11 @@ class Link:
         return self.latest is None
 
     def take_alarms(self) -> list[protocol.Raised | WorkerKill]:
-        """Safe in a signal handler: it takes no lock."""
+        """Returns new alarms. It takes no lock, so a signal handler may call it."""
         return self._connection.urgent.receive() if self._connection else []
 
     def _flush(self, events: protocol.Channel) -> None:
-        """Nothing sends the rest once a long cell has begun, which would then go unguarded."""
+        """Sends what is queued: nothing else would during a long cell, which would go unguarded."""
         deadline = time.monotonic() + _START_SECONDS
         while events.has_backlog and events.is_open and not self._is_overdue:
             self.tell(protocol.WAKE)

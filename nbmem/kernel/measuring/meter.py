@@ -61,7 +61,7 @@ class SpanMeter:
         return memory
 
     def cards(self) -> tuple[DriverReading, ...]:
-        """As the watchdog last told them."""
+        """Returns the GPU readings that the watchdog last sent."""
         return self._link.latest.cards if self._link.latest else ()
 
     def workers(self) -> int:
@@ -135,7 +135,7 @@ class SpanMeter:
         self._process.close()
 
     def _gpu_uses(self, *readings: Any) -> tuple[GpuUse, ...]:
-        """Most cells leave the GPUs as the one before did."""
+        """Returns each GPU's use by the cell, reusing the last cell's where nothing changed."""
         if readings != self._last_gpu_uses[0]:
             self._last_gpu_uses = readings, gpu_uses(*readings)
         return self._last_gpu_uses[1]
@@ -146,7 +146,7 @@ class SpanMeter:
             span.peak = max(span.peak, memory.resident, (memory.peak or 0) * is_own)
 
     def _sample_pools(self) -> None:
-        """Frameworks' peak counters are the user's, so a lower peak can only be sampled."""
+        """Samples the pools: frameworks' peak counters are the user's, and must not be reset."""
         with faults.FaultBoundary("sampling GPU memory"):
             while self._spans or time.monotonic() < self._last_end + _LINGER_SECONDS:
                 time.sleep(_POOL_SECONDS)

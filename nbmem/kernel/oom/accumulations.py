@@ -42,7 +42,7 @@ class Accumulation(NamedTuple):
 def find_accumulations(
     code: FailingCode, variables: Iterable[tuple[str, object]], inputs: Sequence[str]
 ) -> list[Accumulation]:
-    """Graphs count wherever they are kept; other things only where the failing code adds them."""
+    """Finds containers that keep graphs anywhere, or that the failing code fills."""
     failing = list(dict.fromkeys(site.source for site in code.user_sites))
     starts = [(name, value, "") for name, value in variables]
     for site in code.user_sites:
@@ -75,7 +75,7 @@ def find_accumulations(
 
 
 def _reachable(level: list[tuple[str, object, str]]) -> Iterator[tuple[str, object, str]]:
-    """Through the attributes of the notebook's own classes, and small dictionaries."""
+    """Yields what the notebook's own classes and small dictionaries hold."""
     for _ in range(_DEPTH):
         yield from level
         level = [
@@ -121,7 +121,7 @@ def _sort_of(item: object) -> KeptSort | None:
 
 
 def _filling_statement(path: str, is_sum: bool, sources: Sequence[str]) -> str | None:
-    """Matched by the last step only, since `trainer.losses` is `self.losses` in its class."""
+    """Finds the statement that fills a container by its last name: `self.losses` for `t.losses`."""
     last = re.findall(r"\w+", path)[-1]
     target = rf"(?:.*\W)?{last}\W{{0,2}}"
     adds = (

@@ -78,7 +78,7 @@ def _diagnose(
 
 
 def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool | None:
-    """While that cell ran. None where the OS keeps no count."""
+    """Whether the OS counted an OOM kill while that cell ran; None where it keeps no count."""
     answer = session.link.ask(time.monotonic(), patience=1) if record else None
     if not record or not answer or answer.oom_killed_at is None:
         return None
@@ -86,7 +86,7 @@ def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool |
 
 
 def _is_rerun(session: Session, record: CellRecord, last: Explanation) -> bool:
-    """Of the cell that `last` explained, while its card is likely still in view."""
+    """Whether this reruns the cell that `last` explained, whose card is likely still in view."""
     return any(
         earlier.execution_count == last.execution_count
         and (earlier.cell_id or earlier.source) == (record.cell_id or record.source)

@@ -40,7 +40,7 @@ class Site:
 
     @property
     def is_cell(self) -> bool:
-        """IPython 7.34 names a cell's frames `<cell line: 3>`."""
+        """Whether the frame is a cell's top level, which IPython 7.34 names `<cell line: 3>`."""
         return self.function == "<module>" or self.function.startswith("<cell line")
 
     @property
@@ -62,7 +62,7 @@ class Site:
 
     @cached_property
     def nesting(self) -> list[ast.AST]:
-        """From the function or module that was running down to the failing statement."""
+        """Returns the nodes from the running function or module down to the failing statement."""
         chain: list[ast.AST] = [cell_source.parse(self.source)]
         while inner := [node for node in _children(chain[-1]) if self._is_on_line(node)]:
             chain.append(max(inner, key=self._covers_column))
@@ -71,7 +71,7 @@ class Site:
 
     @property
     def statement(self) -> ast.stmt | None:
-        """None in the head of a loop or a `with`, which cannot be pasted by itself."""
+        """Returns the failing statement; None in the head of a loop or a `with`."""
         last = self.nesting[-1]
         return last if isinstance(last, ast.stmt) and not hasattr(last, "body") else None
 
@@ -99,7 +99,7 @@ class Site:
 
 
 class FailingCode:
-    """Holds the user's objects, so it belongs in a function that `leaves_no_trace`."""
+    """The code and frames that failed. It holds user objects: use it under `leaves_no_trace`."""
 
     def __init__(self, error: BaseException, link: BaseException, cell: str) -> None:
         """`link` is the memory error itself, which `error` may wrap."""
@@ -154,7 +154,7 @@ def shape_of(value: object) -> tuple[int, ...] | None:
 
 
 def paths_read_in(node: ast.AST) -> Iterator[ast.expr]:
-    """Names, attributes and items, leaving out those that are only the start of a longer item."""
+    """Returns the names, attributes and items read, without the starts of longer items."""
     pending = [node]
     while pending:
         node = pending.pop()

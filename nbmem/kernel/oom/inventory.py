@@ -17,7 +17,7 @@ _SECONDS = 0.45
 
 
 class Inventory:
-    """It has no reference to the user's objects."""
+    """What was in memory at the error, as figures. It has no reference to the user's objects."""
 
     def __init__(
         self, session: Session, error: BaseException, place: str, measured: Collection[int] = ()
@@ -59,7 +59,7 @@ class Inventory:
         return self._ledger.held_only_by(others).at(self._place, "activations", "saved")
 
     def largest(self) -> list[tuple[Holder, int]]:
-        """Other than this error's locals."""
+        """Returns the largest holders, other than this error's locals."""
         others = (a for a in self._accounts if a not in self._in_error and a.name in self._holders)
         sizes = [(self._holders[a.name], a.owned.at(self._place)) for a in others]
         return sorted(sizes, key=lambda item: -item[1])

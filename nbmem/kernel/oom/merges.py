@@ -48,7 +48,7 @@ def _operand(code: FailingCode, table: object) -> Operand:
 
 
 def _count_rows(most: int, merge: Any) -> tuple[int, tuple[str, int, int] | None] | None:
-    """Of the rows that match. Hashing other objects than strings and numbers may run user code."""
+    """Counts matching rows. Hashing other keys than strings and numbers may run user code."""
     pandas = sys.modules["pandas"]
     random, counts = sys.modules["numpy"].random.default_rng(0), []
     for side in ("left", "right"):

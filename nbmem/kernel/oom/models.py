@@ -146,7 +146,7 @@ def _scope_text(site: Site) -> str:
 
 
 def _progress(model: object, running: list[object]) -> float:
-    """Layers are mostly declared in the order in which they run."""
+    """Estimates how far the forward pass got: layers are mostly declared in running order."""
     if not running:
         return 1.0
     layers = [part for part in pytorch.modules_of(model) if not instance_dict(part).get("_modules")]

@@ -23,7 +23,7 @@ _RUNS_OTHER_CODE = re.compile(r"(?m)^\s*%(run\s.*-i|rerun)|\bvars\(\)")
 
 
 def names_in_use(code: FailingCode, shell: Any) -> set[str]:
-    """Those that the cell names, itself or in any function of the notebook's that it can reach."""
+    """Returns the variables that the cell names, itself or in any notebook function it reaches."""
     namespace = shell_caches.namespace(shell)
     top = code.user_sites[0] if code.user_sites else None
     source = code.cell or (top.source if top else "")
@@ -41,7 +41,7 @@ def names_in_use(code: FailingCode, shell: Any) -> set[str]:
 
 
 def _names_in(tree: ast.AST) -> set[str]:
-    """Words in strings count: `query`, SQL and magics look variables up by them."""
+    """Returns the names in code, and the words in its strings, which SQL and `query` look up."""
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     prints = (call for call in calls if isinstance(call.func, ast.Name) and call.func.id == "print")
     printed = {

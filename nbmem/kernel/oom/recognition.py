@@ -23,7 +23,7 @@ class Recognised(NamedTuple):
 
 
 def recognise(error: BaseException) -> Recognised | None:
-    """Through causes, contexts and groups. The link with most figures wins."""
+    """Finds a memory failure among an error's causes, contexts and groups: the most detailed."""
     chain = frames.error_chain(error)
     found = [Recognised(link, message) for link in chain if (message := _read(link))]
     return max(reversed(found), key=lambda item: len(item.message.facts), default=None)

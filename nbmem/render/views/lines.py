@@ -33,7 +33,7 @@ def line_blocks(record: CellRecord) -> list[Block]:
 
 
 def _cell_texts(record: CellRecord) -> dict[int, str]:
-    """With the lines that did not run, unless the magic was called on some other text."""
+    """Returns the cell's lines, with those that did not run unless the magic got other text."""
     whole = dict(enumerate(re.split(r"\r\n?|\n", record.source.rstrip()), 1))
     if all(whole.get(use.line, "").rstrip() == use.source.rstrip() for use in record.lines):
         return {n: text for n, text in whole.items() if text.strip() and "%%memwatch" not in text}

@@ -60,7 +60,7 @@ class _ProcReader(ProcessReader):
         return int(os.pread(self._descriptor("statm"), 64, 0).split()[1]) * _PAGE
 
     def restart_peak(self) -> bool:
-        """It restarts `ru_maxrss` too."""
+        """Resets the OS's peak counter, which resets `ru_maxrss` too."""
         try:
             return bool(os.write(self._descriptor("clear_refs", os.O_WRONLY), b"5"))
         except OSError:
@@ -115,7 +115,7 @@ class Linux(Backend):
         return descriptor if descriptor >= 0 else None
 
     def read_wait_status(self, pid: int, started: float | None, notice: int | None) -> int | None:
-        """From the zombie until its parent reaps it; Linux 6.15 also keeps it in the pidfd."""
+        """Reads the exit status from the zombie, or from the pidfd on Linux 6.15 and later."""
         if (stat := self.read_stat(pid)) and stat.started == started:
             return stat.wait_status
         if notice is not None:

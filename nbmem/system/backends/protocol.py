@@ -46,7 +46,7 @@ class Backend(Protocol):
         """Resident memory with no file behind it, inherited pages too. None once it has ended."""
 
     def machine_id(self) -> str:
-        """Equal for processes that see the same pids."""
+        """Returns an id that is equal for processes that see the same pids."""
 
     def newest_pid(self) -> int | None:
         return None

@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import Holder, as_label, in_words, size_in_words
-from nbmem.model.sizes import format_size
+from nbmem.model.sizes import MIB, format_size
 
 _LISTED = 6
 
 
 def still_held(
     names: Sequence[str], size: int, holders: Sequence[Holder], is_whole: bool = True
-) -> Finding:
+) -> Finding | None:
     """The title is one line. Without holders, no reference to the memory was found.
 
     `is_whole` is whether that search saw every object.
     """
+    if size < MIB:
+        return None
     deleted = in_words(map(as_label, names))
     if not holders:
         return Finding(

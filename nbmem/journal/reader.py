@@ -9,6 +9,7 @@ from nbmem.journal.entries import FORMAT, Entry, decode
 from nbmem.journal.validation import is_valid
 from nbmem.model.errors import BadInput
 from nbmem.model.life import Identity
+from nbmem.model.readings import Status
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
@@ -24,6 +25,14 @@ def read_tail(path: Path, size: int = 1 << 17) -> list[Entry]:
             return list(filter(None, map(decode, file)))
     except OSError:
         return []
+
+
+def latest_status(path: Path) -> Status | None:
+    """Returns the latest status; None before the first sample and once tracking has ended."""
+    for entry in filter(is_valid, reversed(read_tail(path))):
+        if entry.kind in ("sample", "end", "death"):
+            return Status.from_dict(entry.data) if entry.kind == "sample" else None
+    return None
 
 
 class Header(NamedTuple):

@@ -1,6 +1,7 @@
 """CUDA's own codes, which any library may pass on, and NCCL, RMM, CuPy and XGBoost above them."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.origins import attributed
 from nbmem.log_parsers.signs import Scene, Sign, Weight
@@ -31,9 +32,14 @@ def _in_dev_shm(message: Message, scene: Scene) -> Message | None:
     return None if other_errors and not scene.mentions("nospaceleft") else message
 
 
+_setting_up = partial(
+    Sign, "gpu_oom", topic="outside-allocator", weight=Weight.DRIVER, refine=attributed
+)
+_gpu = partial(Sign, "gpu_oom")
+
 _DRIVER = (
     *(
-        Sign("gpu_oom", "cuda", code, *_DETAILS, weight=Weight.DRIVER, refine=_from_the_driver)
+        _gpu("cuda", code, *_DETAILS, weight=Weight.DRIVER, refine=_from_the_driver)
         for code in (
             "CUDA_ERROR_OUT_OF_MEMORY",
             "cudaErrorMemoryAllocation",
@@ -48,34 +54,15 @@ _DRIVER = (
             "NvMapMemAllocInternalTagged: {flags:n} error 12",
         )
     ),
-    Sign(
-        "gpu_oom",
-        "pytorch",
-        "<CUBLAS|CUDNN|CUSOLVER|CUSPARSE|HIPBLAS>_STATUS_ALLOC_FAILED",
-        topic="outside-allocator",
-        weight=Weight.DRIVER,
-        refine=attributed,
-    ),
+    _setting_up("pytorch", "<CUBLAS|CUDNN|CUSOLVER|CUSPARSE|HIPBLAS>_STATUS_ALLOC_FAILED"),
     *(
-        Sign(
-            "gpu_oom",
-            "cuda",
-            code,
-            topic="outside-allocator",
-            weight=Weight.DRIVER,
-            refine=attributed,
-        )
+        _setting_up("cuda", code)
         for code in ("CUFFT_ALLOC_FAILED", "INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
     ),
 )
 
 _NCCL = (
-    Sign(
-        "gpu_oom",
-        "nccl",
-        "Failed to CUDA <calloc|malloc> <async |>{requested}",
-        topic="outside-allocator",
-    ),
+    _gpu("nccl", "Failed to CUDA <calloc|malloc> <async |>{requested}", topic="outside-allocator"),
     Sign("host_oom", "nccl", "Failed to CUDA host alloc {requested}", topic="pinned"),
     Sign(
         "shm_exhausted",
@@ -89,42 +76,25 @@ _NCCL = (
 )
 
 _LIBRARIES = (
-    Sign(
-        "gpu_oom",
+    _gpu(
         "cupy",
         "Out of memory allocating {requested} (allocated so far: {allocated}",
         "limit set to: {allowed}",
         refine=_cupy,
     ),
-    Sign("gpu_oom", "cupy", "out of memory to allocate {requested}"),
-    Sign("gpu_oom", "cupy", "OutOfMemoryError: Out of memory allocating {requested}"),
-    Sign(
-        "gpu_oom",
-        "rmm",
-        "Maximum pool size exceeded",
-        "failed to allocate {requested}",
-        topic="pool-limit",
-    ),
-    Sign(
-        "gpu_oom",
-        "rmm",
-        "out_of_memory: <CUDA error|RMM failure>",
-        "failed to allocate {requested}",
-    ),
-    Sign("gpu_oom", "rmm", "RMM_ERROR_OUT_OF_MEMORY"),
-    Sign(
-        "gpu_oom",
+    _gpu("cupy", "out of memory to allocate {requested}"),
+    _gpu("cupy", "OutOfMemoryError: Out of memory allocating {requested}"),
+    _gpu("rmm", "Maximum pool size exceeded", "failed to allocate {requested}", topic="pool-limit"),
+    _gpu("rmm", "out_of_memory: <CUDA error|RMM failure>", "failed to allocate {requested}"),
+    _gpu("rmm", "RMM_ERROR_OUT_OF_MEMORY"),
+    _gpu(
         "xgboost",
         "Memory allocation error on worker {worker:n}",
         "Free memory: {free:bytes}",
         "Requested memory: {requested:bytes}",
     ),
     Sign("host_oom", "xgboost", "bad_malloc: Failed to allocate {requested}"),
-    Sign(
-        "gpu_oom",
-        "llama.cpp",
-        "allocating {requested} on device {device:n}: cudaMalloc failed",
-    ),
+    _gpu("llama.cpp", "allocating {requested} on device {device:n}: cudaMalloc failed"),
 )
 
 PARSERS = (*_DRIVER, *_NCCL, *_LIBRARIES)

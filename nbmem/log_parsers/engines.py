@@ -1,6 +1,7 @@
 """Inference engines and older frameworks: vLLM, ONNX Runtime, Paddle, Caffe and Kaldi."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.signs import Scene, Sign, Weight
 from nbmem.log_parsers.wording import Wording, to_bytes
@@ -33,27 +34,25 @@ def _arena(message: Message, scene: Scene) -> Message:
     return replace(message, kind="host_oom") if on_cpu else message
 
 
+_vllm = partial(Sign, "gpu_oom", "vllm")
+_onnx = partial(Sign, "gpu_oom", "onnxruntime", refine=_arena)
+_gpu = partial(Sign, "gpu_oom")
+
 _VLLM = (
-    Sign(
-        "gpu_oom",
-        "vllm",
+    _vllm(
         "Free memory on device <cuda:{device:n} |xpu:{ordinal:n} |>{both:text} GiB) on startup",
         "utilization ({share:word}, {requested})",
         topic="startup-share",
         refine=_free_on_startup,
     ),
-    Sign("gpu_oom", "vllm", "out of memory occurred when warming up", weight=Weight.DRIVER),
-    Sign("gpu_oom", "vllm", "No available memory for the cache blocks", topic="kv-cache"),
-    Sign(
-        "gpu_oom",
-        "vllm",
+    _vllm("out of memory occurred when warming up", weight=Weight.DRIVER),
+    _vllm("No available memory for the cache blocks", topic="kv-cache"),
+    _vllm(
         "max seq len ({length:n}) is larger than the maximum number of tokens that can be stored",
         "KV cache ({fits:n})",
         topic="kv-cache",
     ),
-    Sign(
-        "gpu_oom",
-        "vllm",
+    _vllm(
         "max seq len ({length:n}), ({requested} KV cache is needed",
         "available KV cache memory ({free})",
         "maximum model length is {fits:n}",
@@ -62,36 +61,21 @@ _VLLM = (
 )
 
 _OTHERS = (
-    Sign(
-        "gpu_oom",
-        "onnxruntime",
-        "Failed to allocate memory for requested buffer of size {requested:n}",
-        refine=_arena,
-    ),
-    Sign(
-        "gpu_oom",
-        "onnxruntime",
+    _onnx("Failed to allocate memory for requested buffer of size {requested:n}"),
+    _onnx(
         "Available memory of {left:n} is smaller than requested bytes of {requested:n}",
         topic="pool-limit",
-        refine=_arena,
     ),
-    Sign("gpu_oom", "paddle", "Out of memory error on GPU {device:n}"),
-    Sign(
-        "gpu_oom",
+    _gpu("paddle", "Out of memory error on GPU {device:n}"),
+    _gpu(
         "paddle",
         "Cannot allocate {requested} memory on GPU {device:n}",
         "available memory is only {free}",
     ),
     Sign("host_oom", "paddle", "Fail to alloc memory of {requested:n} size"),
-    Sign(
-        "gpu_oom",
-        "caffe",
-        "Check failed: error == cudaSuccess (2 vs. 0)",
-        refine=_with_debug_prints,
-    ),
+    _gpu("caffe", "Check failed: error == cudaSuccess (2 vs. 0)", refine=_with_debug_prints),
     Sign("host_oom", "caffe", "host allocation of size {requested:n} failed"),
-    Sign(
-        "gpu_oom",
+    _gpu(
         "kaldi",
         "Failed to allocate a memory region of {requested}",
         "free:{free}, used:{used}, total:{capacity}",

@@ -1,6 +1,7 @@
 """PyTorch: its GPU allocators since 0.4, its CPU allocator, and its loader's workers."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.origins import attributed
 from nbmem.log_parsers.signs import Scene, Sign, Weight
@@ -54,34 +55,27 @@ def _in_shared_memory(message: Message, scene: Scene) -> Message | None:
     return message if is_full else None
 
 
+_gpu = partial(Sign, "gpu_oom", "pytorch")
+_host = partial(Sign, "host_oom", "pytorch")
+_kill = partial(Sign, "oom_kill", "pytorch", weight=Weight.LANGUAGE)
+_shm = partial(Sign, "shm_exhausted", "pytorch")
+
 _GPU = (
-    Sign(
-        "gpu_oom",
-        "pytorch",
-        "Tried to allocate <{requested}|more than 1EB>",
-        *_FIGURES,
-        refine=_caching_allocator,
-    ),
-    Sign(
-        "gpu_oom",
-        "pytorch",
+    _gpu("Tried to allocate <{requested}|more than 1EB>", *_FIGURES, refine=_caching_allocator),
+    _gpu(
         "Allocation was preemptively rejected because it would exceed",
         "Requested size: {requested}",
         topic="pool-limit",
     ),
-    Sign("gpu_oom", "pytorch", "Error: <CUDA|HIP|XPU> out of memory", weight=Weight.DRIVER),
-    Sign("gpu_oom", "pytorch", "~<CUDA|HIP|XPU> out of memory!", weight=Weight.DRIVER),
-    Sign("gpu_oom", "pytorch", "torch.<cuda.|>OutOfMemoryError!", weight=Weight.DRIVER),
-    Sign(
-        "gpu_oom",
-        "pytorch",
+    _gpu("Error: <CUDA|HIP|XPU> out of memory", weight=Weight.DRIVER),
+    _gpu("~<CUDA|HIP|XPU> out of memory!", weight=Weight.DRIVER),
+    _gpu("torch.<cuda.|>OutOfMemoryError!", weight=Weight.DRIVER),
+    _gpu(
         "failed with OOM on device {device:n} while trying to <allocate|map> {requested}",
         "free: {free:n}, total: {capacity:n}",
     ),
     # backend:cudaMallocAsync
-    Sign(
-        "gpu_oom",
-        "pytorch",
+    _gpu(
         "~Allocation on device <{device:n} would exceed allowed memory|$|This error means>",
         "Currently allocated: {allocated}",
         "Requested: {requested}",
@@ -89,9 +83,7 @@ _GPU = (
         "according to CUDA): {free}",
         "memory fraction): {allowed}",
     ),
-    Sign(
-        "gpu_oom",
-        "pytorch",
+    _gpu(
         "MPS backend out of memory",
         "MPS allocated: {reserved}",
         "other allocations: {outside}",
@@ -99,19 +91,15 @@ _GPU = (
         "Tried to allocate {requested}",
         backend="mps",
     ),
-    Sign("gpu_oom", "pytorch", "Error: Invalid buffer size: {requested}", backend="mps"),
-    Sign("gpu_oom", "pytorch", "kIOGPUCommandBufferCallbackErrorOutOfMemory", backend="mps"),
-    Sign("gpu_oom", "pytorch", "<UR_RESULT|PI>_ERROR_OUT_OF_DEVICE_MEMORY", backend="xpu"),
-    Sign("gpu_oom", "pytorch", "Could not allocate tensor with {requested}. There is not enough"),
-    Sign(
-        "gpu_oom",
-        "pytorch",
+    _gpu("Error: Invalid buffer size: {requested}", backend="mps"),
+    _gpu("kIOGPUCommandBufferCallbackErrorOutOfMemory", backend="mps"),
+    _gpu("<UR_RESULT|PI>_ERROR_OUT_OF_DEVICE_MEMORY", backend="xpu"),
+    _gpu("Could not allocate tensor with {requested}. There is not enough"),
+    _gpu(
         "<cuda runtime error (2)|THCudaCheck FAIL ... error=2>: out of memory",
         topic="outside-allocator",
     ),
-    Sign(
-        "gpu_oom",
-        "pytorch",
+    _gpu(
         "<CUDA|HIP> <driver |>error: out of memory",
         topic="outside-allocator",
         weight=Weight.DRIVER,
@@ -120,71 +108,26 @@ _GPU = (
 )
 
 _HOST = (
-    Sign(
-        "host_oom",
-        "pytorch",
-        "<can't allocate|not enough> memory: you tried to allocate {requested}",
-    ),
-    Sign("host_oom", "pytorch", "DefaultCPUAllocator: <can't allocate|not enough> memory"),
-    Sign("host_oom", "pytorch", "C10 Out of Memory. Trying to allocate {requested}"),
-    Sign(
-        "host_oom",
-        "pytorch",
-        "unable to mmap {requested} from file ... Cannot allocate memory",
-        topic="commit",
-    ),
+    _host("<can't allocate|not enough> memory: you tried to allocate {requested}"),
+    _host("DefaultCPUAllocator: <can't allocate|not enough> memory"),
+    _host("C10 Out of Memory. Trying to allocate {requested}"),
+    _host("unable to mmap {requested} from file ... Cannot allocate memory", topic="commit"),
 )
 
 _WORKERS = (
-    Sign(
-        "oom_kill",
-        "pytorch",
-        "DataLoader worker (pid {pid:n}) is killed by signal: Killed",
-        topic="worker-killed",
-        weight=Weight.LANGUAGE,
-    ),
+    _kill("DataLoader worker (pid {pid:n}) is killed by signal: Killed", topic="worker-killed"),
     # torchrun, and torch.multiprocessing.spawn, which gives a rank where one expects a pid
-    Sign(
-        "oom_kill",
-        "pytorch",
-        "Signal 9 (SIGKILL) received by PID {pid:n}",
-        topic="sigkill",
-        weight=Weight.LANGUAGE,
-    ),
-    Sign(
-        "oom_kill",
-        "pytorch",
-        "failed (exitcode: -9) local_rank: {rank:n} (pid: {pid:n})",
-        topic="sigkill",
-        weight=Weight.LANGUAGE,
-    ),
-    Sign(
-        "oom_kill",
-        "pytorch",
-        "process {rank:n} terminated with signal SIGKILL",
-        topic="sigkill",
-        weight=Weight.LANGUAGE,
-    ),
+    _kill("Signal 9 (SIGKILL) received by PID {pid:n}", topic="sigkill"),
+    _kill("failed (exitcode: -9) local_rank: {rank:n} (pid: {pid:n})", topic="sigkill"),
+    _kill("process {rank:n} terminated with signal SIGKILL", topic="sigkill"),
     Sign(
         "none", "pytorch", "DataLoader worker (pid(s) ... exited unexpectedly", topic="silent-death"
     ),
-    Sign(
-        "shm_exhausted", "pytorch", "DataLoader worker (pid {pid:n}) is killed by signal: Bus error"
-    ),
-    Sign("shm_exhausted", "pytorch", "Unexpected bus error encountered in worker"),
-    Sign("shm_exhausted", "pytorch", "workers are out of shared memory"),
-    Sign(
-        "shm_exhausted",
-        "pytorch",
-        "unable to <write to|resize> file /torch_",
-        refine=_in_shared_memory,
-    ),
-    Sign(
-        "shm_exhausted",
-        "pytorch",
-        "unable to allocate shared memory(shm)",
-        refine=_in_shared_memory,
-    ),
+    _shm("DataLoader worker (pid {pid:n}) is killed by signal: Bus error"),
+    _shm("Unexpected bus error encountered in worker"),
+    _shm("workers are out of shared memory"),
+    _shm("unable to <write to|resize> file /torch_", refine=_in_shared_memory),
+    _shm("unable to allocate shared memory(shm)", refine=_in_shared_memory),
 )
 
 PARSERS = (*_GPU, *_HOST, *_WORKERS)

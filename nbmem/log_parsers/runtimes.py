@@ -1,6 +1,7 @@
 """What languages and their runtimes say when the OS refuses them RAM."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.origins import attributed
 from nbmem.log_parsers.signs import Scene, Sign, Weight
@@ -27,27 +28,22 @@ def _dev_shm(message: Message, scene: Scene) -> Message | None:
     return message if "/dev/shm" in same_message or is_semaphore else None
 
 
+_commit = partial(Sign, "host_oom", topic="commit")
+
 PARSERS = (
     Sign("host_oom", "python", "~MemoryError!", weight=Weight.LANGUAGE),
-    Sign(
-        "host_oom",
+    _commit(
         "python",
         "<Errno 12|:|ENOMEM>~Cannot allocate memory",
-        topic="commit",
         weight=Weight.LANGUAGE,
         refine=_enomem,
     ),
-    Sign("host_oom", "python", "The paging file is too small", topic="commit"),
-    Sign(
-        "host_oom",
-        "python",
-        "Not enough <memory resources are|storage is> available",
-        topic="commit",
-    ),
+    _commit("python", "The paging file is too small"),
+    _commit("python", "Not enough <memory resources are|storage is> available"),
     Sign("host_oom", "cpp", "std::bad_alloc", weight=Weight.LANGUAGE, refine=_bad_alloc),
     Sign("host_oom", "cpp", "~bad allocation!", weight=Weight.LANGUAGE, refine=_bad_alloc),
     Sign("host_oom", "rust", "memory allocation of {requested} failed"),
-    Sign("host_oom", "openblas", "OpenBLAS ... Memory allocation still failed", topic="commit"),
+    _commit("openblas", "OpenBLAS ... Memory allocation still failed"),
     Sign("host_oom", "r", "cannot allocate vector of size {requested}"),
     Sign("host_oom", "java", "java.lang.OutOfMemoryError!", topic="pool-limit"),
     Sign(

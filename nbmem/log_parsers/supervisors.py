@@ -1,6 +1,7 @@
 """Programs that run others and kill them, or see them killed: from a shell to Kubernetes."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.signs import Scene, Sign, Weight
 from nbmem.log_parsers.wording import Wording, to_bytes
@@ -82,22 +83,17 @@ def _node_is_full(message: Message, scene: Scene) -> Message:
 
 _DASK_FIGURES = ("Process memory: {process_used}", "Worker memory limit: {allowed}")
 
+_job_limit = partial(Sign, "oom_kill", topic="job-limit")
+_container_limit = partial(Sign, "oom_kill", topic="container-limit")
+_ray_kill = partial(Sign, "oom_kill", "ray", topic="node-threshold")
+_dask_warning = partial(Sign, "snapshot", "dask", topic="worker-budget", refine=_decimal)
+_shell_kill = partial(Sign, "oom_kill", "linux", topic="sigkill", weight=Weight.HINT)
+_pool_kill = partial(Sign, "oom_kill", weight=Weight.LANGUAGE)
+
 _POOLS = (
-    Sign(
-        "oom_kill",
-        "joblib",
-        "exit codes of the workers are ... SIGKILL(-9)",
-        topic="worker-killed",
-        weight=Weight.LANGUAGE,
-    ),
+    _pool_kill("joblib", "exit codes of the workers are ... SIGKILL(-9)", topic="worker-killed"),
     Sign("none", "joblib", "was unexpectedly terminated", topic="silent-death"),
-    Sign(
-        "oom_kill",
-        "dask",
-        "Worker process {pid:n} was killed by signal 9",
-        topic="sigkill",
-        weight=Weight.LANGUAGE,
-    ),
+    _pool_kill("dask", "Worker process {pid:n} was killed by signal 9", topic="sigkill"),
     Sign("none", "dask", "KilledWorker!", topic="silent-death"),
     Sign("none", "python", "process pool was terminated abruptly", topic="silent-death"),
     Sign(
@@ -106,80 +102,36 @@ _POOLS = (
         "<(pid={pid:n}) |>exceeded {percent:n}% memory budget",
         topic="worker-budget",
     ),
-    Sign(
-        "snapshot",
-        "dask",
-        "Worker is at {percent:n}% memory usage",
-        *_DASK_FIGURES,
-        topic="worker-budget",
-        refine=_decimal,
-    ),
-    Sign(
-        "snapshot",
-        "dask",
-        "memory use is high<. This may| but worker>",
-        *_DASK_FIGURES,
-        topic="worker-budget",
-        refine=_decimal,
-    ),
-    Sign(
-        "oom_kill",
-        "ray",
+    _dask_warning("Worker is at {percent:n}% memory usage", *_DASK_FIGURES),
+    _dask_warning("memory use is high<. This may| but worker>", *_DASK_FIGURES),
+    _ray_kill(
         "<{victims:n} worker(s) were |>killed due to the node running low on memory",
         "pid={pid:n}, <actual |>memory used={process_used}",
         "was {ram_used} <used|> / {ram_total}",
-        topic="node-threshold",
         refine=_one_worker,
     ),
-    Sign(
-        "oom_kill",
-        "ray",
-        "{victims:n} Workers (tasks / actors) killed due to memory pressure",
-        topic="node-threshold",
-        refine=_some_killed,
+    _ray_kill(
+        "{victims:n} Workers (tasks / actors) killed due to memory pressure", refine=_some_killed
     ),
-    Sign(
-        "oom_kill",
-        "ray",
-        "% of the memory on node ... is used {both:text} GB",
-        topic="node-threshold",
-        refine=_node_is_full,
-    ),
+    _ray_kill("% of the memory on node ... is used {both:text} GB", refine=_node_is_full),
     Sign("shm_exhausted", "ray", "ObjectStoreFullError!"),
 )
 
 _SCHEDULERS = (
-    Sign("oom_kill", "slurm", "Detected {events:n} oom<-|_>kill event", topic="job-limit"),
-    Sign(
-        "oom_kill",
-        "slurm",
-        "<task|tasks> {first:n}<-{last:n}|>: Out Of Memory",
-        refine=_from_srun,
-        topic="job-limit",
-    ),
-    Sign(
-        "oom_kill",
+    _job_limit("slurm", "Detected {events:n} oom<-|_>kill event"),
+    _job_limit("slurm", "<task|tasks> {first:n}<-{last:n}|>: Out Of Memory", refine=_from_srun),
+    _job_limit(
         "slurm",
         "exceeded <virtual |>memory limit ({process_used:n} ; {allowed:n}), being killed",
-        topic="job-limit",
         refine=_kibibytes,
     ),
-    Sign("oom_kill", "slurm", "Exceeded <job|step> memory limit", topic="job-limit"),
-    Sign("oom_kill", "slurm", "State: OUT_OF_MEMORY", topic="job-limit"),
-    Sign("oom_kill", "slurm", "OUT_OF_ME<MORY|> 0:125", topic="job-limit"),
-    Sign("oom_kill", "lsf", "TERM_MEMLIMIT", topic="job-limit"),
-    Sign(
-        "oom_kill",
-        "pbs",
-        "job killed: <v|>mem {process_used} exceeded limit {allowed}",
-        topic="job-limit",
-    ),
-    Sign(
-        "oom_kill",
-        "kubernetes",
-        "<reason: |status |was |got |been |~>OOMKilled",
-        topic="container-limit",
-        refine=_container,
+    _job_limit("slurm", "Exceeded <job|step> memory limit"),
+    _job_limit("slurm", "State: OUT_OF_MEMORY"),
+    _job_limit("slurm", "OUT_OF_ME<MORY|> 0:125"),
+    _job_limit("lsf", "TERM_MEMLIMIT"),
+    _job_limit("pbs", "job killed: <v|>mem {process_used} exceeded limit {allowed}"),
+    _container_limit(
+        "kubernetes", "<reason: |status |was |got |been |~>OOMKilled", refine=_container
     ),
     Sign(
         "oom_kill",
@@ -189,33 +141,16 @@ _SCHEDULERS = (
         topic="evicted",
         refine=_decimal,
     ),
-    Sign("oom_kill", "systemd", "<Failed with result|Result:> oom-kill", topic="container-limit"),
-    Sign("oom_kill", "systemd", "has been killed by the OOM killer", topic="container-limit"),
+    _container_limit("systemd", "<Failed with result|Result:> oom-kill"),
+    _container_limit("systemd", "has been killed by the OOM killer"),
     Sign("oom_kill", "systemd", "systemd-oomd killed", topic="node-threshold"),
-    Sign(
-        "oom_kill",
-        "colab",
-        "session crashed after using all available RAM",
-        topic="container-limit",
-    ),
-    Sign(
-        "oom_kill",
-        "kaggle",
-        "tried to allocate more memory than is available",
-        topic="container-limit",
-    ),
+    _container_limit("colab", "session crashed after using all available RAM"),
+    _container_limit("kaggle", "tried to allocate more memory than is available"),
 )
 
 _SHELLS = (
     *(
-        Sign(
-            "oom_kill",
-            "linux",
-            wording,
-            topic="sigkill",
-            weight=Weight.HINT,
-            refine=_for_want_of_memory,
-        )
+        _shell_kill(wording, refine=_for_want_of_memory)
         for wording in (
             "<^|it/s]|s/it]|/step]>Killed<: 9|> $",
             "line {line:n}: {pid:n} Killed",
@@ -223,14 +158,7 @@ _SHELLS = (
             "died with Signals.SIGKILL",
         )
     ),
-    Sign(
-        "oom_kill",
-        "linux",
-        "exit<ed with|ed|> <code|status|> 137<{more_digits:n}|>",
-        topic="sigkill",
-        weight=Weight.HINT,
-        refine=_status_137,
-    ),
+    _shell_kill("exit<ed with|ed|> <code|status|> 137<{more_digits:n}|>", refine=_status_137),
     Sign("none", "jupyter", "kernel <appears to have died|died|crashed>", topic="silent-death"),
 )
 

@@ -1,6 +1,7 @@
 """TensorFlow, and the BFC allocator that it shares with JAX."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.arrays import sized_by_shape
 from nbmem.log_parsers.signs import Scene, Sign, Weight
@@ -59,60 +60,40 @@ def _of_tensorflow(message: Message, scene: Scene) -> Message | None:
 
 _WHERE = "device:<GPU:{device:n}|CPU:{cpu:n}>"
 
+_gpu = partial(Sign, "gpu_oom", "tensorflow")
+_pinned = partial(Sign, "host_oom", "tensorflow", topic="pinned")
+
 PARSERS = (
-    Sign(
-        "gpu_oom",
-        "tensorflow",
+    _gpu(
         "OOM when allocating tensor <with|of> shape[{shape:shape}]",
         "and type {dtype:dtype}",
         f"on /job ... {_WHERE}",
         "by allocator {allocator:word}",
         refine=_tensor,
     ),
-    Sign(
-        "gpu_oom",
-        "tensorflow",
+    _gpu(
         _RAN_OUT,
         "(rounded to {exact:n}",
         "Stats: Limit: {pool:n} InUse: {in_use:n}",
         weight=Weight.DRIVER,
         refine=_bfc_allocator,
     ),
-    Sign(
-        "gpu_oom",
-        "tensorflow",
-        "Failed copying input tensor ... device:GPU:{device:n} ... Dst tensor is not initialized",
-    ),
-    Sign("gpu_oom", "tensorflow", "OOM when allocating tensor", weight=Weight.DRIVER),
-    Sign("gpu_oom", "tensorflow", "Dst tensor is not initialized", weight=Weight.DRIVER),
-    Sign(
-        "gpu_oom",
-        "tensorflow",
-        "~failed to allocate memory< [Op|$| [[>",
-        weight=Weight.DRIVER,
-        refine=_of_tensorflow,
-    ),
-    Sign(
-        "gpu_oom",
-        "tensorflow",
+    _gpu("Failed copying input tensor ... device:GPU:{device:n} ... Dst tensor is not initialized"),
+    _gpu("OOM when allocating tensor", weight=Weight.DRIVER),
+    _gpu("Dst tensor is not initialized", weight=Weight.DRIVER),
+    _gpu("~failed to allocate memory< [Op|$| [[>", weight=Weight.DRIVER, refine=_of_tensorflow),
+    _gpu(
         "failed to allocate {rounded} ({exact:n} bytes) from device",
         weight=Weight.DRIVER,
         refine=_exact,
     ),
-    Sign(
-        "gpu_oom",
-        "tensorflow",
+    _gpu(
         "<cuMemAllocAsync|cudaMallocAsync> failed to allocate {requested:n}",
         "Free memory/Total memory: {free:n}/{capacity:n}",
         refine=_tensorflow_or_jax,
     ),
-    Sign("host_oom", "tensorflow", "failed to alloc {requested} on host", topic="pinned"),
-    Sign(
-        "host_oom",
-        "tensorflow",
-        "could not allocate pinned host <memory |>of size: {requested:n}",
-        topic="pinned",
-    ),
+    _pinned("failed to alloc {requested} on host"),
+    _pinned("could not allocate pinned host <memory |>of size: {requested:n}"),
     Sign("none", "tensorflow", "exceeds 10% of <free |>system memory", topic="only-a-warning"),
     Sign("none", "tensorflow", "indicates that this is not a failure", topic="only-a-warning"),
 )

@@ -1,6 +1,7 @@
 """XLA, on GPUs and TPUs, under JAX or another front end."""
 
 from dataclasses import replace
+from functools import partial
 
 from nbmem.log_parsers.signs import Scene, Sign, Weight
 from nbmem.model.message import Message
@@ -14,37 +15,26 @@ def _front_end(message: Message, scene: Scene) -> Message:
     return replace(message, origin="xla") if scene.mentions("torchxla", "jobtpuworker") else message
 
 
+_on_device = partial(Sign, "gpu_oom", "jax", refine=_front_end)
+
 PARSERS = (
-    Sign(
-        "gpu_oom",
-        "jax",
+    _on_device(
         "Out of memory while trying to allocate {requested}",
         "total allocation: {program}",
         "with allocator GPU_{device:n}_bfc",
         "on device {device:n}",
-        refine=_front_end,
     ),
-    Sign(
-        "gpu_oom",
-        "jax",
-        "Failed to allocate request for {rounded} ({requested}) on device ordinal {device:n}",
-        refine=_front_end,
+    _on_device(
+        "Failed to allocate request for {rounded} ({requested}) on device ordinal {device:n}"
     ),
-    Sign(
-        "gpu_oom",
-        "jax",
+    _on_device(
         "Ran out of memory in memory space <hbm|vmem|smem>",
         "Used {requested} of {capacity}",
         topic="compiled-program",
         backend="tpu",
-        refine=_front_end,
     ),
-    Sign(
-        "gpu_oom",
-        "jax",
-        "Allocation (size={requested:n}) would exceed memory (size={capacity:n})",
-        backend="tpu",
-        refine=_front_end,
+    _on_device(
+        "Allocation (size={requested:n}) would exceed memory (size={capacity:n})", backend="tpu"
     ),
     Sign(
         "gpu_oom",
@@ -61,12 +51,6 @@ PARSERS = (
         "RESOURCE_EXHAUSTED: Out of memory allocating {requested}",
         refine=_front_end,
     ),
-    Sign(
-        "gpu_oom",
-        "jax",
-        "EXHAUSTED: <Out of memory|Error allocating device buffer>",
-        weight=Weight.DRIVER,
-        refine=_front_end,
-    ),
+    _on_device("EXHAUSTED: <Out of memory|Error allocating device buffer>", weight=Weight.DRIVER),
     Sign("none", "xla", "Can't reduce memory use below", topic="only-a-warning"),
 )

@@ -4,6 +4,7 @@ Its key is the `origin` of its errors, and names its file of counters in `framew
 of buffers in `heap/libraries/`.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nbmem.model.findings import Remedy
@@ -67,3 +68,9 @@ FRAMEWORKS = {
         pool_limit="`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit`",
     ),
 }
+
+
+def without_preallocation(frameworks: Iterable[Framework]) -> str:
+    """The code that makes these take only what they need."""
+    settings = (framework.preallocation for framework in frameworks if framework.preallocation)
+    return "\n".join(["import os", *(f'os.environ["{key}"] = "{text}"' for key, text in settings)])

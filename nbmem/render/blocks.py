@@ -64,6 +64,7 @@ class MeterCell:
 
 
 TableCell = str | Verbatim | MeterCell
+Row = list[TableCell]
 
 
 @dataclass(frozen=True)

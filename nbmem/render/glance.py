@@ -7,7 +7,7 @@ from nbmem.model.freed import Freed
 from nbmem.model.gpus import Gpu
 from nbmem.model.holders import Holder, Holders
 from nbmem.model.sizes import MIB, format_change, format_size
-from nbmem.render.blocks import Block, Card, Heading, Prose, Step, Table, TableCell, Verbatim
+from nbmem.render.blocks import Block, Card, Heading, Prose, Row, Step, Table, Verbatim
 from nbmem.render.views import view
 from nbmem.render.views.cells import cell_charts
 from nbmem.render.views.findings import finding_blocks
@@ -94,7 +94,7 @@ def cells_card(records: Sequence[CellRecord]) -> Card:
     if not records:
         return Card([Prose("No cell has run since `%load_ext nbmem`.")])
     blocks: list[Block] = [Heading("Memory by cell"), *cell_charts(records)]
-    rows: list[list[TableCell]] = [
+    rows: list[Row] = [
         [str(r.execution_count or ""), Verbatim(r.headline, 32), r.findings[0].title]
         for r in [record for record in records if record.findings][-_MAX_FLAGGED:]
     ]

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from nbmem.journal.latest import latest_status
+from nbmem.journal.reader import latest_status
 from nbmem.model.gpus import Gpu, combine
 from nbmem.render.glance import gpu_share, total
 from nbmem.server.digest import DAMAGE

@@ -23,6 +23,7 @@ from nbmem.server.digest import Digest
 
 Json = dict[str, Any]
 
+_HOLDER_FIELDS = ("name", "kind", "description", "ram", "gpu", "frees", "estimated")
 _HEADLINE_LENGTH = 80
 
 
@@ -119,13 +120,7 @@ def _cell(cell: CellRecord | RunningCell) -> Json:
 
 def _holder(holder: Holder) -> Json:
     return {
-        "name": holder.name,
-        "kind": holder.kind,
-        "description": holder.description,
-        "ram": holder.ram,
-        "gpu": holder.gpu,
-        "frees": holder.frees,
-        "estimated": holder.estimated,
+        **{field: getattr(holder, field) for field in _HOLDER_FIELDS},
         "can_explain": glance.is_path(holder),
         "can_delete": glance.is_deletable(holder),
     }

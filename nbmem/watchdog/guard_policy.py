@@ -4,14 +4,8 @@ from collections import deque
 from dataclasses import replace
 from typing import Literal
 
-from nbmem.model.guard import (
-    Alarm,
-    GuardMode,
-    Reason,
-    has_ample_swap,
-    ram_limit_ceiling,
-    safety_margin,
-)
+from nbmem.model import guard
+from nbmem.model.guard import Alarm, GuardMode, Reason
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import GIB, MIB
 
@@ -38,12 +32,12 @@ class CellGuard:
         self.ram_limit = ram_limit
         self.strikes = 0
         # Half the room at most, so that a clean-up cell still runs when memory is nearly gone.
-        self.margin = min(safety_margin(room.limit), room.available // 2)
+        self.margin = min(guard.safety_margin(room.limit), room.available // 2)
         self._start = own
         self._bound: int | None = None
         self._bound_start = own
         self._habit: deque[tuple[float, int]] = deque([(now, own)])
-        self._counts_on_swap = has_ample_swap(room)
+        self._counts_on_swap = guard.has_ample_swap(room)
         self._warned: set[Reason] = set()
         self._last_strike = self._highest = (now, own)
         self._delivery: Literal["awaited", "heard", "settled"] = "settled"
@@ -99,7 +93,7 @@ class CellGuard:
 
     def _under_ram_limit(self, own: int) -> int:
         assert self.ram_limit
-        return ram_limit_ceiling(self.ram_limit, self._start) - own
+        return guard.ram_limit_ceiling(self.ram_limit, self._start) - own
 
     def _remember_habit(self, now: float, own: int) -> None:
         """Keep the highest size of the last minute first in the queue.

@@ -1,11 +1,11 @@
 """The words for each cause of a failed GPU allocation. Live rules add the user's own names."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
 from nbmem.model.explanation import Cause
 from nbmem.model.findings import Finding, Remedy
-from nbmem.model.frameworks import FRAMEWORKS, Framework
+from nbmem.model.frameworks import FRAMEWORKS, without_preallocation
 from nbmem.model.gpus import GpuProcess
 from nbmem.model.sizes import format_size
 
@@ -41,12 +41,6 @@ def name_processes(processes: Sequence[GpuProcess]) -> str:
     ]
     more = f"; and {len(largest) - _LISTED} more" if len(largest) > _LISTED else ""
     return "; ".join(names) + more
-
-
-def without_preallocation(frameworks: Iterable[Framework]) -> str:
-    """The code that makes these take only what they need."""
-    settings = (framework.preallocation for framework in frameworks if framework.preallocation)
-    return "\n".join(["import os", *(f'os.environ["{key}"] = "{text}"' for key, text in settings)])
 
 
 def _share(size: int | None, failure: GpuFailure) -> str:

@@ -1,7 +1,7 @@
 """Why a GPU allocation failed: one arithmetic for a pasted message and for a live error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbmem.model.explanation import Cause, Division
 from nbmem.model.findings import Slice
@@ -43,15 +43,8 @@ class GpuFailure:
             # There is no card: the limit is all there is, and the pool's cache is not printed.
             pool = fact("reserved")
             own = None if pool is None else pool + message.extras.get("outside", 0)
-            limit = fact("allowed")
-            return cls(
-                fact("requested"),
-                allocated=pool,
-                reserved=pool,
-                allowed=limit,
-                process_used=own,
-                backend="mps",
-            )
+            limited = cls(fact("requested"), allowed=fact("allowed"), backend="mps")
+            return replace(limited, allocated=pool, reserved=pool, process_used=own)
         itself = None
         if "process_used" not in message.facts:
             itself = presumed_self(message.processes, fact("reserved", 0))

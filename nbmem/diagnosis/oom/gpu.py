@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nbmem.diagnosis.from_log.explanation import explain_message
-from nbmem.diagnosis.gpu_causes.findings import (
-    cause_findings,
-    failure_figures,
-    without_preallocation,
-)
+from nbmem.diagnosis.gpu_causes.findings import cause_findings, failure_figures
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, divide, rank_causes
 from nbmem.diagnosis.oom.idle import freeing_verdict, release_this_error
 from nbmem.diagnosis.oom.shapes import accidental_broadcast
@@ -17,7 +13,7 @@ from nbmem.diagnosis.oom.tensors import TensorFacts, find_patterns
 from nbmem.model.cells import CellRecord
 from nbmem.model.explanation import Cause, Division, Explanation
 from nbmem.model.findings import Finding, Remedy, Role, Slice
-from nbmem.model.frameworks import FRAMEWORKS, Framework
+from nbmem.model.frameworks import FRAMEWORKS, Framework, without_preallocation
 from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.holders import Holder, in_words
 from nbmem.model.message import Message
@@ -27,15 +23,7 @@ from nbmem.model.tally import USES, Use
 
 _WORTH_RELEASING = 64 * MIB
 _NOTABLE = 0.02  # of the GPU
-_PUBLIC_FACTS = (
-    "requested",
-    "capacity",
-    "free",
-    "allocated",
-    "reserved",
-    "allowed",
-    "process_used",
-)
+_SIZES = ("requested", "capacity", "free", "allocated", "reserved", "allowed", "process_used")
 _SLICES: dict[str, tuple[Role, tuple[Use, ...]]] = {
     "weights": ("own", ("weights",)),
     "gradients": ("cache", ("gradients",)),
@@ -69,7 +57,7 @@ def explain(message: Message, facts: GpuFacts) -> Explanation:
         causes = tuple(c for c in causes if c not in ("fragmentation", "process_limit"))
     is_plain = message.topic in ("allocation", "outside-allocator") and causes
     divisions = [divide(failure), _divide_live(facts) if causes[:1] == ("live_tensors",) else None]
-    known = {name: getattr(failure, name) for name in (*_PUBLIC_FACTS, "device")}
+    known = {name: getattr(failure, name) for name in (*_SIZES, "device")}
     figures = [*failure_figures(failure), "This is the GPU's own memory, not RAM or disk."]
     return Explanation(
         kind="gpu_oom",

@@ -19,11 +19,8 @@ _FILES = {
     "PIL": "images",
     "matplotlib": "images",
     "mmap": "mapped",
-    "numpy": "numpy",
-    "pandas": "pandas",
-    "polars": "polars",
     "pyarrow": "arrow",
-    "scipy": "scipy",
+    **{package: package for package in ("numpy", "pandas", "polars", "scipy")},
     **{package: key for key, framework in FRAMEWORKS.items() for package in framework.packages},
 }
 

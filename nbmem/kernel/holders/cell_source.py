@@ -10,16 +10,7 @@ from dataclasses import dataclass, field
 from IPython.core.inputtransformer2 import TransformerManager
 
 _LONGEST_SOURCE = 50_000
-_GROWING_METHODS = (
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "setdefault",
-    "put",
-)
+_GROWING = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 # Magics that run their argument, or their cell's body, as Python.
@@ -119,9 +110,7 @@ def _actions(tree: ast.AST) -> Iterator[tuple[str, ast.expr | str]]:
                 yield "bind", node
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
                 yield "change", node
-            case ast.Call(func=ast.Attribute(attr=method, value=owner)) if (
-                method in _GROWING_METHODS
-            ):
+            case ast.Call(func=ast.Attribute(attr=method, value=owner)) if method in _GROWING:
                 yield "change", owner
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 yield "bind", node.name

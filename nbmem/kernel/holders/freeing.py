@@ -11,16 +11,10 @@ from nbmem.frameworks.cublas import workspace_releases
 from nbmem.heap import frames
 from nbmem.heap.access_paths import unknown_name
 from nbmem.heap.paths import Marks, size_held
-from nbmem.kernel.holders import listing, shell_caches
+from nbmem.kernel.holders import listing, shell_caches, walks
 from nbmem.kernel.holders.cuts import Cut, plan_cuts
 from nbmem.kernel.holders.state import state_of
-from nbmem.kernel.holders.walks import (
-    COMMAND_SECONDS,
-    HolderMaker,
-    find_paths,
-    take_ledger,
-    take_marks,
-)
+from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.model.findings import Finding
@@ -100,28 +94,22 @@ def _cut_holders(
     session: Session, names: list[str], figures: bool, steps: list[FreeStep], fall: _Level
 ) -> Freed:
     start = _level(session)
-    marks = {n: take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names}
+    marks = {
+        n: walks.take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names
+    }
     ledger, cuts, spared = plan_cuts(session, names, figures)
     backend.trim_heap()  # what the walk itself took must not pass for the first cut's
     steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
     if cuts:
         fall = _Level(*map(sum, zip(fall, start.above(_level(session)), strict=True)))
-        ledger = take_ledger(session, COMMAND_SECONDS, libraries=False, with_finalizers=True)
+        ledger = walks.take_ledger(session, COMMAND_SECONDS, libraries=False, with_finalizers=True)
     state_of(session).size_when_released = session.memory().committed
     findings = tuple(_still_held(session, marks, fall))
     summary = listing.summarise(session, ledger)
     if summary.notes:  # they may blame native code for what a library's global holds
         summary = listing.top(session)
-    notes = [*spared, *summary.notes, *_pool_notes(fall)]
-    return Freed(
-        ram=fall.ram,
-        gpu=fall.gpu,
-        steps=tuple(steps),
-        dry_run=False,
-        findings=findings,
-        remaining=_largest(summary),
-        notes=tuple(notes),
-    )
+    left, notes = _largest(summary), (*spared, *summary.notes, *_pool_notes(fall))
+    return Freed(fall.ram, fall.gpu, tuple(steps), findings=findings, remaining=left, notes=notes)
 
 
 def _releases(only: Part | None = None) -> list[Release]:
@@ -174,11 +162,10 @@ def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> It
     for name, marks in large.items():
         maker = HolderMaker(session)
         is_missing = fall.ram + fall.live < marks.tally.size * 0.9
-        paths = find_paths(session, marks, COMMAND_SECONDS / len(large), is_missing).paths
-        held = size_held(paths, marks)
-        if held >= MIB:
+        paths = walks.find_paths(session, marks, COMMAND_SECONDS / len(large), is_missing).paths
+        if finding := still_held([name], size_held(paths, marks), [*map(maker.of_path, paths)]):
             state_of(session).remember_deleted({name: marks})
-            yield still_held([name], held, [maker.of_path(path) for path in paths])
+            yield finding
 
 
 def _largest(summary: Sequence[Holder]) -> tuple[Holder, ...]:

@@ -4,26 +4,15 @@ import sys
 from collections.abc import Iterable
 
 from nbmem import frameworks
-from nbmem.diagnosis.reconciliation import (
-    RamFacts,
-    divide_gpu,
-    divide_ram,
-    gpu_notes,
-    ram_notes,
-)
+from nbmem.diagnosis import reconciliation
+from nbmem.diagnosis.reconciliation import RamFacts
 from nbmem.frameworks import tensorflow
 from nbmem.heap import free_lists
 from nbmem.heap.ledger import Account, HolderLedger
-from nbmem.kernel.holders import shell_caches
+from nbmem.kernel.holders import shell_caches, walks
 from nbmem.kernel.holders.cell_source import Authorship
 from nbmem.kernel.holders.state import state_of
-from nbmem.kernel.holders.walks import (
-    COMMAND_SECONDS,
-    HolderMaker,
-    find_paths,
-    take_ledger,
-    take_marks,
-)
+from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.model.holders import Holder, Holders, as_label
@@ -39,20 +28,22 @@ _REGROWTH = 32 * MIB
 
 
 def top(session: Session) -> Holders:
-    return summarise(session, take_ledger(session, COMMAND_SECONDS, with_finalizers=True))
+    return summarise(session, walks.take_ledger(session, COMMAND_SECONDS, with_finalizers=True))
 
 
 def summarise(session: Session, ledger: HolderLedger) -> Holders:
     holders = record_ledger(session, ledger, len(ledger.accounts))
     gpus = session.status().gpus
     facts = _ram_facts(session, ledger)
-    divisions, notes = [divide_ram(facts)], ram_notes(facts)
+    divisions, notes = [reconciliation.divide_ram(facts)], reconciliation.ram_notes(facts)
     for gpu in gpus:
         parts = [(h.kind, p.size) for h in holders for p in h.gpus if p.index == gpu.index]
         named = sum(size for kind, size in parts if kind == "variable")
-        if division := divide_gpu(gpu, named, sum(size for _, size in parts) - named):
+        if division := reconciliation.divide_gpu(
+            gpu, named, sum(size for _, size in parts) - named
+        ):
             divisions.append(division)
-            notes += gpu_notes(gpu, frameworks.preallocators())
+            notes += reconciliation.gpu_notes(gpu, frameworks.preallocators())
     hidden = [a for a in ledger.accounts if a.kind in ("output", "traceback")]
     idle = ledger.held_only_by(
         a for a in hidden if a.kind == "traceback" or not ledger.finalizer_run_by(a, hidden)
@@ -99,12 +90,12 @@ def why(session: Session, name: str) -> Holders:
     name = name.strip()
     deleted = state_of(session).deleted.get(name)
     try:
-        marks, deleted = take_marks(session, name, COMMAND_SECONDS * 0.2), None
+        marks, deleted = walks.take_marks(session, name, COMMAND_SECONDS * 0.2), None
     except BadInput:
         if deleted is None:
             raise
         marks = deleted
-    paths, _, is_whole = find_paths(session, marks, COMMAND_SECONDS * 0.8)
+    paths, _, is_whole = walks.find_paths(session, marks, COMMAND_SECONDS * 0.8)
     is_whole = is_whole and not marks.is_cut_short
     notes = [] if is_whole else ["Time ran out before every object was seen: there may be more."]
     maker, authorship = HolderMaker(session), _authorship(session)

@@ -8,7 +8,7 @@ import ipywidgets
 
 from nbmem import render
 from nbmem.faults import FaultBoundary
-from nbmem.journal.latest import latest_status
+from nbmem.journal.reader import latest_status
 from nbmem.kernel import front_end, output
 from nbmem.kernel.holders import listing
 from nbmem.kernel.hooks import tracker

@@ -4,15 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from IPython.core import magic
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import cell_magic
-from IPython.core.magic import (
-    Magics,
-    line_cell_magic,
-    magics_class,
-    needs_local_scope,
-    no_var_expand,
-)
+from IPython.core.magic import Magics
 
 from nbmem.kernel import session
 from nbmem.model.errors import BadInput
@@ -20,11 +15,11 @@ from nbmem.model.errors import BadInput
 REST_OF_CELL = "..."
 
 
-@magics_class
+@magic.magics_class
 class NbMemMagics(Magics):
-    @no_var_expand
-    @needs_local_scope
-    @line_cell_magic
+    @magic.no_var_expand
+    @magic.needs_local_scope
+    @magic.line_cell_magic
     def memwatch(self, line: str, cell: str | None = None, local_ns: Any = None) -> object:
         """Report what a cell or a statement does to RAM and GPU memory.
 
@@ -53,8 +48,8 @@ class NbMemMagics(Magics):
             raise UsageError(f"memwatch: {error}") from None
         return None
 
-    @no_var_expand
-    @line_cell_magic
+    @magic.no_var_expand
+    @magic.line_cell_magic
     def nbmem(self, line: str, cell: str | None = None) -> None:
         """See what holds memory, get it back, and learn why it ran out.
 

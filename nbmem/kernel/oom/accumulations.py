@@ -59,18 +59,10 @@ def find_accumulations(
             label = f"local `{path}` of `{function}()`" if function else path
             is_direct = is_model(example) or shape_of(example) is not None
             is_scalar = shape_of(example) in ((), (1,))
-            kept = Kept(
-                label,
-                members,
-                count,
-                0,
-                is_scalar,
-                filler if is_direct else None,
-                is_local=bool(function),
-            )
-            found[id(value)] = Accumulation(
-                kept, re.split(r"\W", path)[0] * (not function), id(value)
-            )
+            filled_by = filler if is_direct else None
+            kept = Kept(label, members, count, 0, is_scalar, filled_by)
+            root = "" if function else re.split(r"\W", path)[0]
+            found[id(value)] = Accumulation(replace(kept, is_local=bool(function)), root, id(value))
     return list(found.values())
 
 

@@ -14,8 +14,8 @@ from nbmem.render.blocks import (
     Heading,
     MeterCell,
     Prose,
+    Row,
     Table,
-    TableCell,
     Verbatim,
 )
 from nbmem.render.views.findings import flag_line, worst_severity
@@ -134,9 +134,9 @@ def _table(records: Sequence[CellRecord]) -> Table:
     return Table([*columns, ""], [_row(record, largest, indices) for record in records])
 
 
-def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> list[TableCell]:
+def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> Row:
     ram = record.ram
-    row: list[TableCell] = [
+    row: Row = [
         label(record),
         Verbatim(record.headline, 34),
         format_seconds(record.seconds),

@@ -5,17 +5,7 @@ from nbmem.model.findings import Slice
 from nbmem.model.machine import Probe
 from nbmem.model.readings import LIMIT_NAMES
 from nbmem.model.sizes import format_size
-from nbmem.render.blocks import (
-    Bar,
-    Block,
-    Card,
-    Heading,
-    MeterCell,
-    Prose,
-    Table,
-    TableCell,
-    Verbatim,
-)
+from nbmem.render.blocks import Bar, Block, Card, Heading, MeterCell, Prose, Row, Table, Verbatim
 from nbmem.render.views.findings import finding_blocks, worst_severity
 from nbmem.render.views.readings import gpu_block
 
@@ -54,7 +44,7 @@ def _ram(checkup: Checkup) -> list[Block]:
     if shm:
         rest += f" `/dev/shm`: {format_size(shm.used)} of {format_size(shm.size)}."
     largest = max((process.anonymous or 0 for process in checkup.processes), default=0) or 1
-    rows: list[list[TableCell]] = [
+    rows: list[Row] = [
         [
             Verbatim(p.name),
             str(p.pid),
@@ -74,7 +64,7 @@ def _gpu(gpu: CheckedGpu) -> list[Block]:
     blocks: list[Block] = [_gpu_bar(gpu)]
     if gpu.processes:
         largest = sorted(gpu.processes, key=lambda process: process.used or 0, reverse=True)
-        rows: list[list[TableCell]] = [
+        rows: list[Row] = [
             [Verbatim(p.name or "not visible here"), str(p.pid), format_size(p.used)]
             for p in largest[:_GPU_PROCESSES]
         ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nbmem.model.findings import Role
 from nbmem.model.holders import Holder, Holders, as_label
 from nbmem.model.sizes import MIB, format_size
-from nbmem.render.blocks import Bar, Block, Card, Heading, MeterCell, Prose, Table, TableCell
+from nbmem.render.blocks import Bar, Block, Card, Heading, MeterCell, Prose, Row, Table, TableCell
 
 _ROWS = 15
 _LONGEST_NAME = 60
@@ -55,7 +55,7 @@ def holder_table(holders: Sequence[Holder]) -> Table:
         role: Role = "own" if holder.kind == "variable" else "hidden"
         return MeterCell(_size(holder, size), size / largest, role) if size else ""
 
-    rows: list[list[TableCell]] = [
+    rows: list[Row] = [
         [
             as_label(_shortened(holder.name)),
             meter(holder, holder.ram),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from nbmem.model.cells import CellRecord, LineUse
 from nbmem.model.findings import Role
 from nbmem.model.sizes import MIB, format_change
-from nbmem.render.blocks import Block, Heading, MeterCell, Prose, Table, TableCell, Verbatim
+from nbmem.render.blocks import Block, Heading, MeterCell, Prose, Row, Table, TableCell, Verbatim
 
 _MAX_ROWS = 60
 _SOURCE_WIDTH = 60
@@ -46,7 +46,7 @@ def _table(texts: Mapping[int, str], uses: Sequence[LineUse], scale: int) -> Tab
     if len(numbers) > _MAX_ROWS:
         moved = [use.line for use in sorted(uses, key=_movement) if _movement(use) >= MIB]
         numbers = sorted(moved[-_MAX_ROWS:]) or numbers[:_MAX_ROWS]
-    rows: list[list[TableCell]] = [
+    rows: list[Row] = [
         [
             str(number),
             *_figures(by_number.get(number) or LineUse(number, 0, 0), scale),
@@ -57,7 +57,7 @@ def _table(texts: Mapping[int, str], uses: Sequence[LineUse], scale: int) -> Tab
     return Table([">Line", ">RAM growth", ">Peak", ">GPU growth", ">Peak", ""], rows)
 
 
-def _figures(use: LineUse, scale: int) -> list[TableCell]:
+def _figures(use: LineUse, scale: int) -> Row:
     about = "≈ " * use.estimated
 
     def figure(size: int | None, mark: str, role: Role) -> TableCell:

@@ -5,7 +5,17 @@ import time
 from nbmem.model.holders import size_in_words
 from nbmem.model.postmortem import PostMortem
 from nbmem.model.sizes import format_seconds
-from nbmem.render.blocks import Block, Card, Chart, Code, Heading, Prose, Table, TableCell, Verbatim
+from nbmem.render.blocks import (
+    Block,
+    Card,
+    Chart,
+    Code,
+    Heading,
+    Prose,
+    Row,
+    Table,
+    Verbatim,
+)
 from nbmem.render.views.findings import finding_blocks
 
 _CONTEXT_LINES = 3
@@ -22,7 +32,7 @@ def view(report: PostMortem) -> Card:
         start = f"{format_seconds(-points[0][0])} before"
         blocks.append(Chart("RAM", points, start, "the end", report.limit))
     if holders := report.holders:
-        rows: list[list[TableCell]] = [
+        rows: list[Row] = [
             [Verbatim(h.name), Verbatim(h.description), size_in_words(h.ram, h.at_least)]
             for h in holders
         ]

@@ -2,17 +2,7 @@
 
 from nbmem.model.runs import Budget, Need, Run, RunFailure
 from nbmem.model.sizes import format_seconds, format_size
-from nbmem.render.blocks import (
-    Block,
-    Card,
-    Code,
-    Heading,
-    MeterCell,
-    Prose,
-    Table,
-    TableCell,
-    Verbatim,
-)
+from nbmem.render.blocks import Block, Card, Code, Heading, MeterCell, Prose, Row, Table, Verbatim
 from nbmem.render.views import postmortem
 from nbmem.render.views.findings import finding_blocks
 
@@ -34,7 +24,7 @@ def by_peak(run: Run) -> Card:
     def height(need: Need) -> float:
         return (need.ram or 0) / top_ram + (need.gpu or 0) / (top_gpu or 1)
 
-    def row(need: Need) -> list[TableCell]:
+    def row(need: Need) -> Row:
         return [
             str(need.execution_count),
             MeterCell(format_size(need.ram), (need.ram or 0) / top_ram),

@@ -17,9 +17,8 @@ class PsutilReader(ProcessReader):
     def read(self) -> ProcessMemory | None:
         with contextlib.suppress(psutil.Error):
             if (memory := psutil.Process(self._pid).memory_info()).rss:
-                return ProcessMemory(
-                    memory.rss, getattr(memory, self._peak_field, None), 0, memory.vms
-                )
+                peak = getattr(memory, self._peak_field, None)
+                return ProcessMemory(memory.rss, peak, virtual=memory.vms)
         return None
 
 
@@ -27,9 +26,8 @@ class _PsutilBackend(Backend):
     def read_stat(self, pid: int) -> Stat | None:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            return Stat(
-                process.ppid(), process.create_time(), process.status() == psutil.STATUS_ZOMBIE
-            )
+            is_zombie = process.status() == psutil.STATUS_ZOMBIE
+            return Stat(process.ppid(), process.create_time(), is_zombie)
         return None
 
     def all_pids(self) -> set[int]:

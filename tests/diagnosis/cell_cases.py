@@ -1,0 +1,107 @@
+"""Flags, the guard, and deaths."""
+
+from nbmem.diagnosis import guard, postmortem
+from nbmem.diagnosis.flags import CellFacts, Thresholds, raise_flags
+from nbmem.diagnosis.oom.host import explain_kill
+from nbmem.diagnosis.still_held import still_held
+from nbmem.model.cells import CellRecord, RamUse
+from nbmem.model.guard import Alarm, WorkerKill
+from nbmem.model.holders import Growth, Holder
+from nbmem.model.life import Death, Identity, RunningCell
+from nbmem.model.message import Message
+from nbmem.model.postmortem import LastMoments
+from nbmem.model.readings import Headroom, Ram
+from nbmem.model.sizes import GIB, MIB
+from tests.diagnosis.case import finds
+
+THRESHOLDS = Thresholds("100MiB", "10%", "500MiB", "10MiB", 2, "500MiB")
+FRAME = Holder("df", "variable", 3 * GIB, 0, 3 * GIB, "DataFrame (9000000, 40)")
+
+
+def record(kept, before=GIB, spike=0):
+    ram = RamUse(before, before + kept, before + kept + spike, True)
+    return CellRecord(
+        execution_count=3,
+        cell_id=None,
+        source="",
+        started=0,
+        seconds=1,
+        status="ok",
+        ram=ram,
+        tree_peak=None,
+    )
+
+
+def flags(*runs, available=8 * GIB):
+    kept = runs[-1].ram.kept
+    facts = CellFacts(
+        runs=runs,
+        previous=None,
+        workers=(0, 0),
+        passing_files=0,
+        left_in_malloc=0,
+        room=Headroom(12 * GIB, "cgroup", available),
+        thresholds=THRESHOLDS,
+    )
+    return raise_flags(facts, [Growth(Holder("rows", "variable", kept, 0, kept), kept, 0)])
+
+
+@finds("grew", on=100 * MIB, not_on=99 * MIB)
+def kept(size):
+    return flags(record(size))
+
+
+@finds("spiked", on=500 * MIB, not_on=499 * MIB)
+def spike(size):
+    return flags(record(0, spike=size))
+
+
+@finds("grows-on-rerun", on=3, not_on=2)
+def runs(count):
+    return flags(*(record(20 * MIB, GIB + run * 20 * MIB) for run in range(count)))
+
+
+@finds("near-limit", on=2 * GIB - MIB, not_on=2 * GIB)
+def room_for_another_run(available):
+    return flags(record(2 * GIB), available=available)
+
+
+@finds("guard-stopped", on=("growing", 1), not_on=("growing", 0))
+@finds("limit-exceeded", on=("bound", 1), not_on=("growing", 1))
+@finds("ram-nearly-gone", on=("growing", 0), not_on=("neighbour", 0))
+@finds("neighbour-took-ram", on=("neighbour", 0), not_on=("swapping", 0))
+def alarm(event):
+    reason, strike = event
+    room = Headroom(12 * GIB, "cgroup", 300 * MIB)
+    return [guard.alarm_finding(Alarm(reason, room, 2 * GIB, strike, bound=GIB))]
+
+
+@finds("still-held", on=MIB, not_on=MIB - 1)
+def held_after_deletion(size):
+    holder = Holder("Out[4]", "output", size, 0, size, "DataFrame (9000, 40)")
+    return [still_held(["df"], size, [holder])]
+
+
+@finds("worker-ended", on="nbmem", not_on="the OS")
+def worker_killed_by(killer):
+    if killer == "nbmem":
+        return [guard.kills_finding([WorkerKill(412, GIB, 7)])]
+    message = Message("oom_kill", "joblib", {"pid": 412}, "worker-killed")
+    return explain_kill(message, Ram(GIB, GIB, 12 * GIB), None, kills=True).findings
+
+
+@finds("kernel-oom-killed", on=Death(9, None, True), not_on=Death(9, None, False))
+@finds("kernel-killed", on=Death(15, None, True), not_on=Death(9, None, True))
+@finds("kernel-crashed", on=Death(11), not_on=Death(15))
+@finds("kernel-vanished", on=Death(exit_code=3), not_on=Death(9))
+def death(evidence):
+    moments = LastMoments(
+        identity=Identity(412),
+        time=100,
+        death=evidence,
+        cell=RunningCell(7, None, "pd.concat(parts)", 90),
+        line=1,
+        samples=((100, Ram(11 * GIB, GIB - MIB, 12 * GIB, "cgroup")),),
+        holders=(FRAME,),
+    )
+    return postmortem.examine(moments).findings

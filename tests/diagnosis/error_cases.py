@@ -1,0 +1,132 @@
+"""Memory errors that the kernel saw."""
+
+from dataclasses import replace
+
+from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
+from nbmem.diagnosis.oom import gpu, host
+from nbmem.diagnosis.oom.tensors import TensorFacts
+from nbmem.model.frameworks import FRAMEWORKS
+from nbmem.model.message import Message
+from nbmem.model.oom import Batch, Idle, Kept, Merge, Operand, Optimizer, Statement, Work
+from nbmem.model.readings import Ram
+from nbmem.model.sizes import GIB, MIB
+from tests.diagnosis.case import finds
+
+FULL = GpuFailure(
+    requested=2 * GIB,
+    capacity=16 * GIB,
+    free=GIB // 2,
+    allocated=15 * GIB,
+    reserved=15 * GIB,
+    process_used=15 * GIB + GIB // 2,
+    device=0,
+)
+ADAM = Optimizer("optimizer", "Adam", 2, 0.001, is_foreach=True)
+TRAINING = Work(
+    name="model",
+    stage="forward",
+    weights=GIB,
+    trainable=GIB,
+    is_half=False,
+    is_inference=False,
+    builds_graph=True,
+    progress=0.5,
+    optimizer=ADAM,
+)
+INFERENCE = replace(TRAINING, is_inference=True, optimizer=None)
+RAM = Ram(8 * GIB, 3 * GIB, 12 * GIB, "cgroup")
+TELLING = 15 * GIB // 10
+
+
+def on_gpu(failure=FULL, work=None, kept=(), idle=(), graphs=0):
+    tensors = TensorFacts(
+        failure=failure,
+        statement=Statement("out = model(X)"),
+        work=work,
+        kept=kept,
+        idle=idle,
+        graphs=graphs,
+        locals=0,
+        unseen=0,
+        gradients_and_state=0,
+    )
+    return gpu.explain(Message("gpu_oom", "pytorch"), gpu.GpuFacts(tensors)).findings
+
+
+def in_ram(requested=4 * GIB, **facts):
+    message = Message("host_oom", "numpy", {"requested": requested})
+    return host.explain_ram(host.HostFacts(message, RAM, **facts)).findings
+
+
+@finds("graphs-kept", on=("graphs", TELLING), not_on=("graphs", TELLING - MIB))
+@finds("results-kept", on=("tensors", TELLING), not_on=("tensors", TELLING - MIB))
+def kept_by_a_loop(contents):
+    members, size = contents
+    is_scalar = members == "graphs"
+    return on_gpu(kept=[Kept("history", members, 40, size, is_scalar, "history.append(value)")])
+
+
+@finds("earlier-models", on=("models", TELLING), not_on=("models", TELLING - MIB))
+@finds("unused-variables", on=("variables", TELLING), not_on=("variables", TELLING - MIB))
+@finds("cached-outputs", on=("outputs", TELLING), not_on=("outputs", TELLING - MIB))
+@finds("earlier-error", on=("error", TELLING), not_on=("error", TELLING - MIB))
+def idle(part):
+    sort, size = part
+    return on_gpu(idle=[Idle(sort, ("Out[2]" if sort == "outputs" else "baseline",), size, 5)])
+
+
+@finds("inference-with-grad", on=INFERENCE, not_on=TRAINING)
+def graph_of(work):
+    return on_gpu(work=work, graphs=13 * GIB)
+
+
+@finds("whole-data-set", on=Batch(60_000, "X"), not_on=Batch(60_000))
+@finds("batch-too-large", on=Batch(512, setting="batch_size"), not_on=Batch(1))
+def batch(batch):
+    return on_gpu(work=replace(TRAINING, batch=batch), graphs=13 * GIB)
+
+
+@finds("model-too-large", on=4 * GIB, not_on=15 * GIB // 4)
+def weights(size):
+    return on_gpu(work=replace(TRAINING, weights=size, trainable=size))
+
+
+@finds("optimizer-step", on=ADAM, not_on=replace(ADAM, is_foreach=False))
+def step_of(optimizer):
+    return on_gpu(work=replace(TRAINING, stage="step", optimizer=optimizer))
+
+
+@finds("live-tensors", on=15 * GIB, not_on=GIB)
+def cupy_arrays(size):
+    own = {"allocated": size, "reserved": size, "process_used": size + GIB // 2}
+    return on_gpu(replace(FULL, framework=FRAMEWORKS["cupy"], **own))
+
+
+@finds("accidental-broadcast", on=(50_000,), not_on=(50_000, 1))
+def shape_of_the_target(shape):
+    operands = (Operand("pred", (50_000, 1)), Operand("y", shape))
+    return in_ram(8 * 50_000**2, statement=Statement("error = pred - y", operands))
+
+
+@finds("exploding-merge", on=400_001, not_on=400_000)
+def merged_rows(rows):
+    left, right = Operand("orders", (100_000, 8)), Operand("events", (100_000, 4))
+    merge = Merge(left, right, ("user",), rows, ("0", 600, 500))
+    return in_ram(merge=merge, statement=Statement("both = orders.merge(events, on='user')"))
+
+
+@finds("dense-one-hot", on="get_dummies", not_on="get_indexer")
+def callee(name):
+    return in_ram(statement=Statement(f"X = pd.{name}(df)", callees=(name,)))
+
+
+@finds("larger-than-ram", on=12 * GIB + MIB, not_on=12 * GIB)
+@finds("no-room-in-ram", on=12 * GIB, not_on=12 * GIB + MIB)
+def request(size):
+    return in_ram(size)
+
+
+@finds("worker-killed", on="worker-killed", not_on="job-limit")
+def kill(topic):
+    message = Message("oom_kill", "pytorch", {"pid": 412}, topic)
+    return host.explain_kill(message, RAM, 11 * GIB, kills=True).findings

@@ -110,10 +110,8 @@ def explain_stop(
         "process_used": record.ram.after,
     }
     own = _stop_finding(alarm, [growth for growth in culprits[:3] if growth.ram >= 8 * MIB])
-    if (
-        alarm.bound
-        and (rise := record.ram.peak - record.ram.before) > alarm.bound + _LARGE_OVERSHOOT
-    ):
+    rise = record.ram.peak - record.ram.before
+    if alarm.bound and rise > alarm.bound + _LARGE_OVERSHOOT:
         overshoot = (
             f"It got to {format_size(rise)}, because an import, a library's threads or one call "
             "into native code must finish first."

@@ -38,10 +38,15 @@ def explain(tmp_path, capsys):
 @pytest.mark.parametrize(
     "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
-def test_any_common_encoding(explain, encoding):
-    text = f"café\r\n“{ERROR.replace(' GiB', chr(0xA0) + 'GiB')}”\r\n"
+@pytest.mark.parametrize("start", ["", "训练开始 "])
+def test_any_common_encoding(explain, encoding, start):
+    text = f"{start}café\r\n“{ERROR.replace(' GiB', chr(0xA0) + 'GiB')}”\r\n"
 
-    assert explain(text.encode(encoding))["facts"] == pytest.approx(FACTS, abs=2)
+    assert explain(text.encode(encoding, "replace"))["facts"] == pytest.approx(FACTS, abs=2)
+
+
+def test_a_log_that_starts_with_the_hole_of_a_rotation(explain):
+    assert explain("\0" * 64 + STEPS + ERROR)["facts"] == pytest.approx(FACTS, abs=2)
 
 
 def test_a_rotated_log(explain):

@@ -41,7 +41,7 @@ def test_a_merge_too_large_to_count_is_judged_by_a_sample(notebook, keys, is_exp
     """)
 
     cell = notebook.run(
-        "%%memwatch --limit 120MB\nboth = orders.merge(people, on='k')", check=False
+        "%%memwatch --limit 200MB\nboth = orders.merge(people, on='k')", check=False
     )
 
     assert not cell.ok

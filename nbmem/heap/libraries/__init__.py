@@ -33,9 +33,8 @@ def reader_of(kind: type) -> TypeReader | None:
             package, name = "torch", "_FunctionBase"
         # An interrupted import leaves a library's objects behind, but not the library.
         if package in _FILES and package in sys.modules:
-            readers: dict[str, TypeReader] = importlib.import_module(
-                f"{__name__}.{_FILES[package]}"
-            ).READERS
+            file = importlib.import_module(f"{__name__}.{_FILES[package]}")
+            readers: dict[str, TypeReader] = file.READERS
             if name in readers:
                 return readers[name]
     return None

@@ -174,7 +174,8 @@ class Review:
             from nbmem.kernel.oom import explaining
 
             if explaining.is_memory_error(error):
-                explanation = explaining.explain_error(self._session, error, record)
+                refused = alarm.requested if alarm else None
+                explanation = explaining.explain_error(self._session, error, record, refused)
         if alarm and alarm.strike and alarm.was_raised:
             from nbmem.diagnosis.guard import explain_stop
             from nbmem.kernel.guard import errors

@@ -24,9 +24,10 @@ def is_memory_error(error: BaseException) -> bool:
 
 
 def explain_error(
-    session: Session, error: BaseException, record: CellRecord | None
+    session: Session, error: BaseException, record: CellRecord | None, refused: int | None = None
 ) -> Explanation | None:
-    explanation = _diagnose(session, error, record)
+    """`refused` is the size that the guard refused, which Python's own `MemoryError` omits."""
+    explanation = _diagnose(session, error, record, refused)
     last = session.last_explanation
     if explanation and record and last and _is_rerun(session, record, last):
         return as_repeat(explanation, last)
@@ -49,7 +50,7 @@ def explain(session: Session, error: str | BaseException | None) -> Explanation 
 
 @leaves_no_trace
 def _diagnose(
-    session: Session, error: BaseException, record: CellRecord | None
+    session: Session, error: BaseException, record: CellRecord | None, refused: int | None
 ) -> Explanation | None:
     from nbmem.diagnosis.oom import host
     from nbmem.kernel.oom import gpu, ram
@@ -68,6 +69,8 @@ def _diagnose(
         case "gpu_oom":
             explanation = gpu.explain_gpu(session, error, message, code, record)
         case "host_oom":
+            if refused and not message.facts:
+                message = replace(message, facts={"requested": refused})
             explanation = host.explain_ram(ram.gather(session, error, message, code))
         case "shm_exhausted":
             explanation = host.explain_shared_memory(message, read_shared_memory(ROOT))

@@ -18,7 +18,8 @@ def test_the_limit_bounds_what_the_cell_adds_and_says_so(notebook):
     notebook.run("%%memwatch --limit 200MB\nfits = b'x' * (100 << 20)")
 
     cell = notebook.run(
-        "%%memwatch --limit 0.2 gib\nrows = []\nfor _ in range(999): rows.append(b'x' * 2**20)",
+        "%%memwatch --limit 0.2 gib\nrows = []; import time\n"
+        "for _ in range(999): rows.append(b'x' * 2**20); time.sleep(0.002)",
         check=False,
     )
 
@@ -29,7 +30,7 @@ def test_the_limit_bounds_what_the_cell_adds_and_says_so(notebook):
     assert "earlier" not in cell.text, "deleting it would not help"
     codes, rise = codes_and_rise(notebook)
     assert codes[0] == "limit-exceeded"
-    assert 200 * MIB < rise < 1000 * MIB
+    assert 200 * MIB < rise < 260 * MIB
     notebook.run("unbounded = b'x' * (400 << 20)")
 
 
@@ -92,7 +93,8 @@ def test_swallowing_the_error_does_not_help(notebook, catch):
 
     assert cell.error == "GuardInterrupt"
     assert notebook.last_codes()[0] == "limit-exceeded"
-    assert notebook.evaluate("len(rows) < 500 and __import__('sys').gettrace() is None")
+    assert 20 < notebook.evaluate("len(rows)") < 100
+    assert notebook.evaluate("__import__('sys').gettrace() is None")
 
 
 def test_a_cell_that_catches_the_error_and_stops_growing_goes_on(notebook):
@@ -135,8 +137,8 @@ def test_an_awaiting_cell_is_stopped_without_harm_to_the_event_loop(notebook):
             rows.append(b'x' * (10 << 20))
             await asyncio.sleep(0.01)
     """
-    assert not notebook.run(source, check=False).ok
-    assert notebook.evaluate("len(rows)") < 100
+    assert notebook.run(source, check=False).error == "GuardMemoryError"
+    assert 10 <= notebook.evaluate("len(rows)") < 20
 
 
 def test_only_the_stopped_cells_growing_workers_are_ended(notebook):
@@ -165,7 +167,8 @@ def test_the_guard_says_which_protection_is_active(notebook):
     assert "is on" in notebook.run("%nbmem guard").text
     assert "only warns" in notebook.run("%nbmem guard warn").text
     assert "is off" in notebook.run("%nbmem guard off").text
-    assert not notebook.run("%%memwatch --limit 50MB\nb'x' * (1 << 30)", check=False).ok
+    notebook.run("%%memwatch --limit 50MB\nb'x' * (1 << 30)", check=False)
+    assert notebook.last_codes()[0] == "limit-exceeded"
 
 
 def test_without_the_compiled_hook_the_rest_works(start_notebook):

@@ -144,3 +144,19 @@ def test_a_tensor_on_the_cpu_has_its_size_in_every_build_of_pytorch(new_nb):
     top = new_nb.top()
 
     assert [top["weights"]["ram"], top["model"]["ram"]] == pytest.approx([40e6, 16e6], rel=0.02)
+
+
+@pytest.mark.faults
+def test_a_size_is_marked_unknown_when_its_reader_fails(start_notebook):
+    notebook = start_notebook()
+    notebook.run("""
+        import numpy as np
+        from nbmem.heap.libraries.numpy import READERS
+        READERS['ndarray'] = type(READERS['ndarray'])(lambda array: array.renamed)
+        data = np.ones(10**6)
+    """)
+
+    cell = notebook.run("%nbmem top", check=False)
+
+    assert "unknown" in next(line for line in cell.text.splitlines() if "`data`" in line)
+    assert "AttributeError" in cell.printed

@@ -83,25 +83,22 @@ def test_a_sparse_matrix_made_dense(nb):
 
 
 @pytest.mark.parametrize(
-    ("library", "cell"),
+    ("library", "cell", "is_hooked"),
     [
-        ("numpy", "np.ones(10**12)"),
-        ("numpy", "bytearray(10**13)"),
-        ("pyarrow", "import pyarrow; pyarrow.allocate_buffer(10**15)"),
-        pytest.param("numpy", "import torch; torch.ones(10**13)", marks=needs_torch),
+        ("numpy", "np.ones(10**12)", True),
+        ("numpy", "bytearray(10**13)", True),
+        ("pyarrow", "import pyarrow; pyarrow.allocate_buffer(10**15)", False),
+        pytest.param("numpy", "import torch; torch.ones(10**13)", False, marks=needs_torch),
     ],
 )
-def test_one_request_larger_than_ram(nb, library, cell):
+def test_one_request_larger_than_ram(nb, library, cell, is_hooked):
     pytest.importorskip(library)
 
     explanation = nb.fail(cell)
 
     assert explanation["kind"] == "host_oom"
-    assert (
-        {"larger-than-ram", "guard-stopped", "no-room-in-ram"}
-        >= {found["code"] for found in explanation["findings"]}
-        != set()
-    )
+    codes = [found["code"] for found in explanation["findings"]]
+    assert codes == ["guard-stopped"] * is_hooked + ["larger-than-ram"]
 
 
 def test_under_an_address_limit_idle_variables_are_offered(start_failing):

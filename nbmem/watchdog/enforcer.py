@@ -37,6 +37,7 @@ class _Strike:
     floors: dict[int, int] = field(default_factory=dict)
     """For each of the cell's workers, its least size since the line was crossed."""
     peaks: dict[int, int] = field(default_factory=dict)
+    was_heard: bool = False
 
 
 class Enforcer:
@@ -76,6 +77,11 @@ class Enforcer:
         self._urgent.send(raised)
         self.signal_kernel()
 
+    def on_heard(self) -> None:
+        if self._strike:
+            self._strike.was_heard = True
+        self.on_handled()
+
     def on_handled(self) -> None:
         self._is_unhandled = False
         self.release_clamp()
@@ -88,9 +94,11 @@ class Enforcer:
 
     def follow_up(self, now: float, own: int, room: Headroom, may_clamp: bool) -> None:
         margin = self._strike.guard.margin if self._strike else 0
+        # Once the kernel has heard, the long call may be a clean-up, or IPython's traceback.
+        last_resort = margin // (4 if self._strike and self._strike.was_heard else 2)
         if self._clamp and (now > self._clamp[0] or room.available > margin):
             self.on_handled()
-        elif self._is_unhandled and may_clamp and not self._clamp and room.available < margin // 2:
+        elif self._is_unhandled and may_clamp and not self._clamp and room.available < last_resort:
             self._apply_clamp(now, slack=margin // 8)
         if self._strike:
             self._kill_growing_workers(self._strike, now, own, room)

@@ -127,7 +127,7 @@ class Watchdog:
             self._recorder.add("start", RunningCell(*self._running.cell))
         news = self._urgent.receive_raw()
         if protocol.HANDLED in news:
-            self._enforcer.on_handled()
+            self._enforcer.on_heard()
             if self._guard:
                 self._guard.on_handled()
         if protocol.RELIEVED in news and self._guard:

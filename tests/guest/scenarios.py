@@ -87,7 +87,9 @@ HARMLESS = {
 
 # The OOM killer must choose the kernel, as it would beside a small server.
 FIRST_TO_DIE = "open('/proc/self/oom_score_adj', 'w').write('500')"
-MEASURE = "import nbmem; RAM = nbmem.status().ram; ROOM = RAM.available"
+# Without the trim, ROOM would leave out what malloc keeps of the scenario before.
+TRIM = "import ctypes, nbmem; ctypes.CDLL(None).malloc_trim(0)"
+MEASURE = f"{TRIM}; RAM = nbmem.status().ram; ROOM = RAM.available"
 
 _notebook = None
 

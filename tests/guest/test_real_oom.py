@@ -25,6 +25,7 @@ GUESTS = {
 REPRESENTATIVE = {
     ("cgroup", "guarded: python loop"),
     ("cgroup", "guarded: one-hot"),
+    ("cgroup", "guarded: loop in C"),
     ("cgroup", "guarded: swallowing loop"),
     ("cgroup", "guarded: growing workers"),
     ("cgroup", "harmless: 80% of the limit"),

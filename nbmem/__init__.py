@@ -1,6 +1,6 @@
 """nbmem: the memory companion for Jupyter and Colab notebooks. Start with `%load_ext nbmem`.
 
-Everything not named in `__all__` is private. Each function imports what it needs on first use, so
+Only `help` and what `__all__` names is public. Each function imports what it needs on first use, so
 that loading stays cheap for the kernel and the watchdog.
 """
 
@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from nbmem.model.checkup import Checkup
     from nbmem.model.explanation import Explanation
     from nbmem.model.freed import Freed
+    from nbmem.model.help import Help
     from nbmem.model.holders import Holders
     from nbmem.model.postmortem import PostMortem
     from nbmem.model.readings import Status
 
+# Without `help`, so that `from nbmem import *` leaves Python's own in place.
 __all__ = ["doctor", "explain", "free", "history", "postmortem", "status", "top", "watch", "why"]
 __version__ = "0.1.0"
 
@@ -93,6 +95,13 @@ def doctor(*, probe: bool = False) -> Checkup:
     from nbmem.kernel.interface import checkup
 
     return checkup.doctor(session.current(), probe=probe)
+
+
+def help() -> Help:
+    """The commands of `%nbmem`."""
+    from nbmem import options
+
+    return options.magic_help()
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

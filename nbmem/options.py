@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from nbmem.model.errors import BadInput
+from nbmem.model.help import Command, Help
 from nbmem.model.sizes import Amount, parse_size
 
 _SUMMARIES = {
@@ -23,6 +24,7 @@ _SUMMARIES = {
     "guard": "show or switch the protection against running out of RAM",
     "on": "resume tracking",
     "off": "pause tracking",
+    "help": "this list",
     "run": "execute a notebook, and check it against a memory budget",
 }
 
@@ -79,7 +81,21 @@ def memwatch_parser() -> Parser:
 
 def magic_parser() -> Parser:
     parser = Parser(prog="%nbmem", add_help=False)
-    command = _commands(parser, required=False, add_help=False)
+    _add_magic_commands(_commands(parser, required=False, add_help=False))
+    return parser
+
+
+def magic_help() -> Help:
+    parsers: dict[str, Parser] = {}
+    _add_magic_commands(lambda name: parsers.setdefault(name, Parser(prog=name, add_help=False)))
+    commands = [
+        Command(" ".join(["%nbmem", *parser.format_usage().split()[1:]]), _SUMMARIES[name])
+        for name, parser in parsers.items()
+    ]
+    return Help((*commands, Command("%%memwatch", "report what one cell does to memory")))
+
+
+def _add_magic_commands(command: Callable[[str], Parser]) -> None:
     for name in ("status", "history", "top"):
         command(name)
     command("why").add_argument("name", metavar="NAME")
@@ -93,9 +109,8 @@ def magic_parser() -> Parser:
     command("dashboard")
     command("report").add_argument("file", metavar="FILE")
     command("guard").add_argument("mode", nargs="?", choices=["on", "warn", "off"])
-    for name in ("on", "off"):
+    for name in ("on", "off", "help"):
         command(name)
-    return parser
 
 
 def magic_commands() -> list[str]:

@@ -14,7 +14,7 @@ def play(notebook, name):
     for cell in nbformat.read(EXAMPLES / name, 4).cells:
         if cell.cell_type == "code":
             should_fail = "raises-exception" in cell.metadata.get("tags", ())
-            ran = notebook.run(cell.source, check=not should_fail)
+            ran = notebook.run(cell.source, check=not should_fail, cell_id=cell.id)
             assert ran.ok != should_fail
             shown.append(ran.text)
     return "\n".join(shown)

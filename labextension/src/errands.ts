@@ -1,4 +1,4 @@
-/** The user's one action at a time, from the click to its result. */
+/** The user's actions, in turn, from the click to its result. */
 
 import type { ISessionContext } from '@jupyterlab/apputils';
 
@@ -13,54 +13,70 @@ export interface Errand {
   answeredAt?: number;
 }
 
+/** A kernel is idle for an instant between queued cells. */
+const SETTLING_MS = 150;
+
 export class Errands {
-  current: Errand | null = null;
+  /** Oldest first. Answered ones stay until they are dismissed, or until a new turn begins. */
+  all: Errand[] = [];
+  private timer = 0;
 
   constructor(
     private readonly session: ISessionContext,
+    private readonly isBusy: () => boolean,
     private readonly onChange: () => void,
   ) {
     session.statusChanged.connect((_, status) => {
-      if (status === 'idle') {
-        this.send();
-      } else if (status.endsWith('restarting') || status === 'dead') {
-        this.clear();
+      if (status.endsWith('restarting') || status === 'dead') {
+        this.set([]);
       }
+      this.sendSoon();
     });
-    session.kernelChanged.connect(() => this.clear());
+    session.kernelChanged.connect(() => this.set([]));
+  }
+
+  get latest(): Errand | undefined {
+    return this.all[this.all.length - 1];
   }
 
   get isPending(): boolean {
-    return this.current !== null && !this.current.answer;
+    return this.all.some(errand => !errand.answer);
   }
 
   start(action: Action, name = ''): void {
-    if (!this.isPending) {
-      this.set({ action, name, isSent: false });
-      this.send();
+    const pending = this.all.filter(errand => !errand.answer);
+    if (!pending.some(errand => errand.action === action && errand.name === name)) {
+      this.set([...pending, { action, name, isSent: false }]);
+      this.sendSoon();
     }
   }
 
-  clear(): void {
-    this.set(null);
+  remove(errand: Errand): void {
+    this.set(this.all.filter(other => other !== errand));
   }
 
-  private send(): void {
+  private sendSoon(): void {
+    window.clearTimeout(this.timer);
+    if (this.isPending) {
+      this.timer = window.setTimeout(() => void this.send(), SETTLING_MS);
+    }
+  }
+
+  private async send(): Promise<void> {
     const kernel = this.session.session?.kernel;
-    if (!kernel || kernel.status === 'busy' || !this.current || this.current.isSent) {
-      return;
+    const next = this.all.find(errand => !errand.answer);
+    if (kernel && next && !next.isSent && !this.isBusy()) {
+      next.isSent = true;
+      this.onChange();
+      next.answer = await ask(kernel, next.action, next.name);
+      next.answeredAt = Date.now();
+      this.onChange();
     }
-    const sent = { ...this.current, isSent: true };
-    this.set(sent);
-    void ask(kernel, sent.action, sent.name).then(answer => {
-      if (this.current === sent) {
-        this.set({ ...sent, answer, answeredAt: Date.now() });
-      }
-    });
+    this.sendSoon();
   }
 
-  private set(errand: Errand | null): void {
-    this.current = errand;
+  private set(errands: Errand[]): void {
+    this.all = errands;
     this.onChange();
   }
 }

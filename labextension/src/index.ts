@@ -11,6 +11,7 @@ import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { markCells } from './badges';
+import { renderCards } from './cards/renderer';
 import { addCommands, type Setting } from './commands';
 import { Monitor } from './monitor';
 import { Server } from './server';
@@ -29,7 +30,7 @@ async function activate(
   const settings = await registry.load(PLUGIN_ID);
   const isOn = (key: Setting): boolean => settings.composite[key] === true;
   const { serverSettings, kernelspecs } = app.serviceManager;
-  const monitor = new Monitor(notebooks, new Server(serverSettings), kernelspecs);
+  const monitor = new Monitor(app.shell, notebooks, new Server(serverSettings), kernelspecs);
   const open = (): void => app.shell.activateById(PANEL_ID);
 
   const sidebar = new Sidebar(monitor, {
@@ -74,4 +75,15 @@ const plugin: JupyterFrontEndPlugin<void> = {
   activate,
 };
 
-export default plugin;
+const cards: JupyterFrontEndPlugin<void> = {
+  id: 'nbmem:cards',
+  description: 'Adds buttons to nbmem’s output.',
+  autoStart: true,
+  requires: [INotebookTracker],
+  activate: (_, notebooks: INotebookTracker) => {
+    notebooks.forEach(renderCards);
+    notebooks.widgetAdded.connect((_, panel) => renderCards(panel));
+  },
+};
+
+export default [plugin, cards];

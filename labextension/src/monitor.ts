@@ -1,5 +1,7 @@
 /** Follows the active notebook, and polls for it only as often as someone can see the result. */
 
+import type { JupyterFrontEnd } from '@jupyterlab/application';
+import type { ISessionContext } from '@jupyterlab/apputils';
 import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import type { KernelSpec } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
@@ -28,16 +30,22 @@ export class Monitor {
   private stirredAt = 0;
 
   constructor(
+    private readonly shell: JupyterFrontEnd.IShell,
     private readonly notebooks: INotebookTracker,
     readonly server: Server,
     private readonly specs: KernelSpec.IManager,
   ) {
     notebooks.currentChanged.connect(() => this.stir());
+    shell.currentChanged?.connect(() => this.stir());
   }
 
   get active(): Watch | null {
     const panel = this.notebooks.currentWidget;
-    return panel && !panel.isDisposed ? this.watch(panel) : null;
+    // A console is in front. Unless it shares the notebook's kernel, these figures are not its own.
+    const front = this.shell.currentWidget as { sessionContext?: ISessionContext } | null;
+    const id = (context?: ISessionContext): unknown => context?.session?.kernel?.id;
+    const isOther = front?.sessionContext && id(front.sessionContext) !== id(panel?.sessionContext);
+    return panel && !panel.isDisposed && !isOther ? this.watch(panel) : null;
   }
 
   watch(panel: NotebookPanel): Watch {

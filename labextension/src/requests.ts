@@ -2,7 +2,8 @@
 
 import type { Kernel } from '@jupyterlab/services';
 
-export type Action = 'load' | 'enable' | 'top' | 'why' | 'free' | 'delete' | 'gc' | 'caches';
+export type Action =
+  'load' | 'enable' | 'top' | 'why' | 'free' | 'delete' | 'gc' | 'caches' | 'press';
 
 export interface Answer {
   html?: string | null;

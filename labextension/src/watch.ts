@@ -15,6 +15,8 @@ export type Condition =
 
 /** How long after a successful Enable its journal must have reached the server. */
 const JOURNAL_MS = 8000;
+/** One restart may be announced twice. */
+const RESTART_SECONDS = 1;
 
 export class Watch {
   /** Something happened in the kernel, so the journal will have news. */
@@ -22,6 +24,10 @@ export class Watch {
   readonly errands: Errands;
   record: KernelRecord | null = null;
   failure: Failure | null = null;
+  /** The server's clock less the browser's, in seconds. */
+  private skew = 0;
+  /** When the present kernel process was started, and the one before it, by the browser's clock. */
+  private starts = [0, Date.now() / 1000];
 
   constructor(
     readonly panel: NotebookPanel,
@@ -30,8 +36,15 @@ export class Watch {
   ) {
     const session = panel.sessionContext;
     const stir = (): void => this.stirred.emit();
-    this.errands = new Errands(session, stir);
-    session.statusChanged.connect(stir);
+    this.errands = new Errands(session, () => this.isBusy, stir);
+    session.statusChanged.connect((_, status) => {
+      const now = Date.now() / 1000;
+      const [, latest = 0] = this.starts;
+      if (status.endsWith('restarting') && now > latest + RESTART_SECONDS) {
+        this.starts = [latest, now];
+      }
+      stir();
+    });
     session.propertyChanged.connect(stir);
     session.kernelChanged.connect(() => {
       this.record = this.failure = null;
@@ -57,7 +70,7 @@ export class Watch {
       return this.kernel ? 'not-python' : 'no-kernel';
     }
     const state = this.failure ?? this.record?.state ?? 'connecting';
-    const { action, answer, answeredAt = 0 } = this.errands.current ?? {};
+    const { action, answer, answeredAt = 0 } = this.errands.latest ?? {};
     if (state !== 'not-loaded' || action !== 'enable' || !answer) {
       return state;
     }
@@ -68,7 +81,10 @@ export class Watch {
   }
 
   get death(): Death | undefined {
-    return this.undismissed(this.record?.death);
+    // A kernel that never loaded nbmem leaves no account, and an older death is not its own.
+    const death = this.record?.death;
+    const [previous = 0] = this.starts;
+    return death && death.time - this.skew > previous ? this.undismissed(death) : undefined;
   }
 
   get warning(): Notice | undefined {
@@ -82,10 +98,11 @@ export class Watch {
       if (this.kernel === kernel) {
         this.failure = typeof news === 'string' ? news : null;
         this.record = typeof news === 'string' ? this.record : withNews(this.record, news);
+        this.skew = this.record?.now && !this.failure ? this.record.now - Date.now() / 1000 : 0;
       }
     }
-    if (this.condition === 'tracking' && this.errands.current?.action === 'enable') {
-      this.errands.clear();
+    if (this.condition === 'tracking' && this.errands.latest?.action === 'enable') {
+      this.errands.remove(this.errands.latest);
     }
   }
 

@@ -22,6 +22,8 @@ export interface StartedRun {
 export interface Course {
   growth: number | null;
   peak: number;
+  /** How far the peak was above the cell's start. */
+  rise: number;
   exact: boolean;
 }
 
@@ -72,6 +74,7 @@ export interface News {
   running?: StartedRun | null;
   holders?: Holder[];
   holders_number?: number;
+  freed_number?: number;
   explanation?: Notice;
   warning?: Notice;
   death?: Death;

@@ -80,7 +80,7 @@ class Needs:
         held = max((self._held(gpu) or 0 for gpu in used), default=0)
         if over is None and held > limit:
             caveats.append(
-                f"With its cache the kernel held {format_size(held)}. A smaller card would "
+                f"With its cache the kernel held {format_size(held)}. A smaller GPU would "
                 "release the cache, unless fragmentation keeps it."
             )
         if len({gpu.index for gpu in used}) > 1:

@@ -1,10 +1,11 @@
 """The flags under a cell. Each title is a clause that fits on the one line they share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from nbmem.diagnosis.releases import release_remedies
 from nbmem.model.cells import CellRecord, GpuUse
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import Growth, Holder
@@ -14,6 +15,7 @@ from nbmem.model.sizes import GIB, MIB, format_size, parse_size
 _NOISE = 10 * MIB
 _CONTEXT_STEP = 16 * MIB
 _LARGEST_CONTEXT = GIB
+_LARGER_SPIKE = 1.25
 
 
 class Thresholds(NamedTuple):
@@ -40,6 +42,8 @@ class CellFacts(NamedTuple):
     """How much malloc's free lists have grown since this cell's last run, where that is known."""
     room: Headroom
     thresholds: Thresholds
+    flagged_spikes: Mapping[int | None, int] = {}
+    """The largest spike that this cell has been flagged for, by GPU index; None for RAM."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,14 @@ class _Pool:
     def name(self) -> str:
         return f"GPU {self.gpu}" if self.gpu is not None else "RAM" + _where(self)
 
+    @property
+    def spike(self) -> int:
+        return self.peak - max(self.before, self.after)
+
     def share_of(self, growth: Growth) -> int:
-        return growth.ram if self.gpu is None else growth.gpu
+        if self.gpu is None:
+            return growth.ram
+        return min(growth.gpu, sum(on.size for on in growth.holder.gpus if on.index == self.gpu))
 
 
 def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Finding, ...]:
@@ -83,10 +93,20 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
         findings += [
             _grows_on_rerun(runs, limits, blamed, facts.left_in_malloc if is_unheld else 0),
             _grew(pool, kept, limits, blamed),
-            _spiked(whole, limits),
+            _spiked(whole, limits, facts.flagged_spikes.get(pool.gpu, 0)),
             _near_limit(whole, limits, blamed),
         ]
     return tuple(filter(None, findings))
+
+
+def flagged_spikes(facts: CellFacts) -> dict[int | None, int]:
+    """Returns what `facts.flagged_spikes` becomes after this run."""
+    spikes = dict(facts.flagged_spikes)
+    for pool in _pools(facts.runs[-1], facts.room):
+        whole = _against_the_limit(pool, facts) if pool.gpu is None else pool
+        if _spiked(whole, facts.thresholds, earlier := spikes.get(pool.gpu, 0)):
+            spikes[pool.gpu] = max(earlier, whole.spike)
+    return spikes
 
 
 def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
@@ -118,7 +138,7 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
             peak=gpu.peak,
             is_peak_exact=gpu.peak_exact,
             limit=room.limit if gpu.unified else gpu.capacity,
-            limit_name="the card",
+            limit_name="the GPU",
             room=None if gpu.device_free is None or cached < 0 else gpu.device_free + cached,
         )
 
@@ -180,22 +200,7 @@ def _course(pool: _Pool) -> str:
 
 
 def _remedies(blamed: Sequence[Holder]) -> tuple[Remedy, ...]:
-    remedies = [
-        Remedy(
-            f"Delete `{holder.name}` once you are done with it.",
-            f"%nbmem free {holder.name}",
-            holder.frees or None,
-        )
-        for holder in blamed
-        if holder.kind == "variable" and holder.name.isidentifier()
-    ]
-    if hidden := [holder for holder in blamed if holder.kind in ("output", "traceback")]:
-        returns = sum(holder.frees for holder in hidden) or None
-        cost = "large cached outputs and the last error's locals go"
-        remedies.append(Remedy("Release what IPython keeps.", None, returns, cost, "free"))
-    if any(holder.kind == "figure" for holder in blamed):
-        remedies.append(Remedy("Close pyplot's figures.", action="free --figures"))
-    return (*remedies, Remedy("See what holds memory.", "%nbmem top"))
+    return (*release_remedies(blamed), Remedy("See what holds memory.", "%nbmem top"))
 
 
 def _grew(pool: _Pool, kept: int, limits: Thresholds, blamed: Sequence[Holder]) -> Finding | None:
@@ -205,16 +210,18 @@ def _grew(pool: _Pool, kept: int, limits: Thresholds, blamed: Sequence[Holder]) 
     return Finding("grew", title, (_course(pool),), _remedies(blamed), "info")
 
 
-def _spiked(pool: _Pool, limits: Thresholds) -> Finding | None:
-    excess = pool.peak - max(pool.before, pool.after)
-    if excess < max(_bytes(limits.spike_size, pool), pool.kept):
+def _spiked(pool: _Pool, limits: Thresholds, flagged: int) -> Finding | None:
+    if pool.spike < max(_bytes(limits.spike_size, pool), pool.kept):
         return None
-    at_least = "" if pool.is_peak_exact else "at least "
+    is_near = pool.limit and pool.limit - pool.peak < _bytes(limits.near_limit_size, pool)
+    if pool.spike < flagged * _LARGER_SPIKE and not is_near:
+        return None
+    or_more = "" if pool.is_peak_exact else " or more"
     share = f", {pool.peak / pool.limit:.0%} of {pool.limit_name}" if pool.limit else ""
     return Finding(
         "spiked",
-        f"peaked at {at_least}{format_size(pool.peak)}{_where(pool)}{share}",
-        (_course(pool), f"{format_size(excess)} was needed only while the cell ran."),
+        f"peaked at {format_size(pool.peak)}{or_more}{_where(pool)}{share}",
+        (_course(pool), f"{format_size(pool.spike)} was needed only while the cell ran."),
         (Remedy("Find the line: start the cell with `%%memwatch --lines`."),),
         "info",
     )

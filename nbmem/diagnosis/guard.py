@@ -66,6 +66,8 @@ def kills_finding(kills: Sequence[WorkerKill]) -> Finding:
 
 def stop_message(alarm: Alarm) -> str:
     """Returns the message of the guard's exception."""
+    if alarm.reason == "bound":  # the card has the figures
+        return "nbmem stopped this cell at its --limit."
     return f"nbmem stopped this cell. {' '.join(_figures(alarm))}"
 
 
@@ -144,11 +146,18 @@ def _code(alarm: Alarm) -> str:
     return "limit-exceeded" if alarm.reason == "bound" else "guard-stopped"
 
 
+def _in_megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
+
+
 def _figures(alarm: Alarm) -> tuple[str, ...]:
-    asked = f"It asked for {format_size(alarm.requested)} at once" if alarm.requested else ""
-    added = f"It had added {format_size(max(0, alarm.added))}"
+    # Beside a limit of 300MB, 287 MiB would seem to be under it.
+    is_decimal = alarm.reason == "bound" and alarm.typed_bound.lower().endswith(("mb", "gb"))
+    in_units = _in_megabytes if is_decimal else format_size
+    asked = f"It asked for {in_units(alarm.requested)} at once" if alarm.requested else ""
+    added = f"It had added {in_units(max(0, alarm.added))}"
     if alarm.reason == "bound":
-        limit = f"--limit is {format_size(alarm.bound)}"
+        limit = f"--limit is {alarm.typed_bound or format_size(alarm.bound)}"
         return (
             f"{asked or added}; {limit}.",
             "That bounds what the cell adds, not the kernel's whole size.",
@@ -168,9 +177,8 @@ def _stop_finding(alarm: Alarm, culprits: Sequence[Growth]) -> Finding:
         evidence.append(f"{subject} grew by {format_size(growth.ram)}{items}{fate}.")
         if holder.kind == "variable" and holder.name.isidentifier():
             text = f"Delete `{holder.name}` if you do not need the partial result."
-            remedies.append(
-                Remedy(text, returns=holder.frees or None, action=f"free {holder.name}")
-            )
+            action, returns = f"free {holder.name}", holder.frees or None
+            remedies.append(Remedy(text, returns=returns, action=action, targets=(holder.target,)))
     if alarm.reason == "bound":
         remedies.append(Remedy("Raise `--limit`, or work in smaller pieces."))
     elif alarm.room.source == "setting":

@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 
-from nbmem.model.findings import Finding, Remedy
+from nbmem.diagnosis.releases import close_figures, release_hidden
+from nbmem.model.findings import Finding, Remedy, Target
 from nbmem.model.holders import Holder, as_label, in_words, size_in_words
 from nbmem.model.sizes import MIB, format_size
 
 _LISTED = 6
+_RELEASE_CACHES = Remedy(
+    "Collect garbage and release the allocators' caches.",
+    action="free",
+    targets=(Target("caches"),),
+)
 
 
 def still_held(
@@ -27,7 +33,7 @@ def still_held(
                 f"No reference to it was found{'' if is_whole else ' in the time available'}. It "
                 "may be in a cycle that awaits the collector, or in an allocator's free lists.",
             ),
-            (Remedy("Collect garbage and release the allocators' caches.", action="free"),),
+            (_RELEASE_CACHES,),
         )
     verb = "holds" if len(holders) == 1 else "hold"
     who = in_words((holder.label for holder in holders), most=2)
@@ -38,23 +44,22 @@ def still_held(
     )
     held = size_in_words(size, any(holder.at_least for holder in holders))
     title = f"deleted {deleted}, but {who} still {verb} {held}"
-    return Finding("still-held", title, evidence, tuple(_remedies(holders, size)))
+    return Finding("still-held", title, evidence, tuple(_remedies(list(holders), size)))
 
 
-def _remedies(holders: Sequence[Holder], size: int) -> list[Remedy]:
-    kinds = {holder.kind for holder in holders}
+def _remedies(holders: list[Holder], size: int) -> list[Remedy]:
     variables = [holder for holder in holders if holder.kind == "variable"]
     remedies = []
-    if kinds & {"output", "traceback"}:
-        returns = size if kinds <= {"output", "traceback"} else None
-        remedies.append(Remedy("Release what IPython keeps.", None, returns, None, "free"))
-    if "figure" in kinds:
-        remedies.append(Remedy("Close pyplot's figures.", action="free --figures"))
+    if hidden := [holder for holder in holders if holder.kind in ("output", "traceback")]:
+        remedies.append(release_hidden(hidden, size * (len(hidden) == len(holders))))
+    remedies += [close_figures(holder) for holder in holders if holder.kind == "figure"][:1]
     for holder in variables[:_LISTED]:
         if holder.is_view:
             text = f"{holder.label} is a view of it. A copy keeps only its own part."
             remedies.append(Remedy(text, f"{holder.name} = {holder.name}.copy()"))
     if roots := dict.fromkeys(holder.variable for holder in variables if holder.variable):
         text = f"Delete {in_words(map(as_label, roots))} too, if you are done with all of it."
-        remedies.append(Remedy(text, f"%nbmem free {' '.join(roots)}"))
+        code, returns = f"%nbmem free {' '.join(roots)}", size if variables == holders else None
+        targets = tuple(Target("variable", name) for name in roots)
+        remedies.append(Remedy(text, code, returns, targets=targets))
     return remedies

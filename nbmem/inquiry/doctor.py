@@ -114,7 +114,7 @@ class Doctor:
             self._gaps.append(Gap("The GPU driver does not answer.", "nvidia-smi"))
         elif not cards and (self.root / "proc/driver/nvidia").exists():
             self._gaps.append(
-                Gap("NVIDIA's driver is loaded, but NVML shows no card.", "nvidia-smi")
+                Gap("NVIDIA's driver is loaded, but NVML shows no GPU.", "nvidia-smi")
             )
         cards = tegra.with_unified_memory(cards or (), pid, root=self.root)
         if tegra.board(self.root) and cards[0].processes is None:

@@ -7,11 +7,12 @@ from IPython.display import JSON
 
 from nbmem import render
 from nbmem.kernel.hooks import tracker
+from nbmem.kernel.interface import live_cards
 from nbmem.kernel.interface.operations import Action, perform
 from nbmem.kernel.session import current
 
 
-def answer(action: Action | Literal["load", "enable"], name: str = "") -> JSON:
+def answer(action: Action | Literal["load", "enable", "press"], name: str = "") -> JSON:
     """Called as a user expression of a silent request, which waits its turn."""
     session = current()
     if threading.current_thread() is not threading.main_thread():
@@ -21,5 +22,8 @@ def answer(action: Action | Literal["load", "enable"], name: str = "") -> JSON:
         if action == "enable":  # which also undoes `%nbmem off`
             tracker.start(session)
         return JSON({"html": None})
+    if action == "press":
+        card_id, _, index = name.partition(":")
+        return JSON(live_cards.press(card_id, int(index)))
     card = perform(session, action, name)
     return JSON({"html": card and render.to_html(card)})

@@ -1,7 +1,7 @@
 """`%load_ext nbmem`, and undoing it."""
 
 import atexit
-from collections.abc import Sequence
+import sys
 from typing import Any
 
 from nbmem.kernel.hooks import tracker
@@ -29,7 +29,7 @@ def load(shell: Any) -> None:
     if not _has_greeted:
         _has_greeted = True
         greet(session, shell)
-    session.show_buttons = _show_buttons
+    session.show_with_buttons = _show_with_buttons
     tracker.start(session)
 
 
@@ -41,6 +41,8 @@ def unload() -> None:
         return
     _is_loaded = False
     tracker.stop()
+    if live_cards := sys.modules.get("nbmem.kernel.interface.live_cards"):
+        live_cards.forget(session)
     atexit.unregister(_say_goodbye)
     shell.unobserve(_say_goodbye, "exit_now")
     shell.configurables[:] = [
@@ -57,10 +59,10 @@ def unload() -> None:
             table.pop(name, None)
 
 
-def _show_buttons(actions: Sequence[str]) -> None:
-    from nbmem.kernel.interface import buttons
+def _show_with_buttons(*output: Any) -> None:
+    from nbmem.kernel.interface import live_cards
 
-    buttons.show(current(), actions)
+    live_cards.show(current(), *output)
 
 
 def _say_goodbye(change: object = None) -> None:

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from nbmem.model.life import Identity
 from nbmem.system.backends import backend
@@ -25,6 +25,17 @@ def is_colab(shell: Any) -> bool:
 
 def has_widgets(shell: Any) -> bool:
     return getattr(shell, "kernel", None) is not None
+
+
+def kind_of(shell: Any) -> Literal["colab", "lab", "batch", "other"]:
+    """Returns which front end sent the running cell. `lab` includes Notebook 7."""
+    request = getattr(shell, "parent_header", None) or {}
+    if is_colab(shell):
+        return "colab"
+    if "deletedCells" in (request.get("metadata") or {}):
+        return "lab"
+    is_unattended = (request.get("content") or {}).get("allow_stdin") is False
+    return "batch" if is_unattended else "other"
 
 
 def identity(shell: Any) -> Identity:

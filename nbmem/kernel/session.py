@@ -26,7 +26,9 @@ from nbmem.watchdog import protocol
 
 if TYPE_CHECKING:
     from nbmem.model.explanation import Explanation
+    from nbmem.model.findings import Remedy
     from nbmem.model.postmortem import PostMortem
+    from nbmem.render.blocks import Card
 
 _PATIENCE = 3.0  # for a command that the user is waiting for
 
@@ -46,8 +48,12 @@ class Session:
         self.history = CellLog()
         self.last_explanation: Explanation | None = None
         self.is_tracking = False
-        self.show_buttons: Callable[[Sequence[str]], None] | None = None
+        self.show_with_buttons: Callable[[dict[str, str], Card, Sequence[Remedy]], None] | None = (
+            None
+        )
         """Set by the interface, which knows what buttons do."""
+        self.on_cell_end: Callable[[str], None] | None = None
+        """Set while there are buttons, which a cell may make stale. It takes the cell's source."""
 
     @property
     def shell(self) -> Any:

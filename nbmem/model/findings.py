@@ -12,6 +12,15 @@ Role = Literal["own", "workers", "hidden", "cache", "overhead", "others", "unkno
 
 
 @dataclass(frozen=True, slots=True)
+class Target(Value):
+    """What a remedy releases: a holder, or the allocators' caches."""
+
+    kind: Literal["variable", "output", "traceback", "figure", "module", "other", "caches"]
+    name: str = ""
+    execution_count: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Remedy(Value):
     """Something to do. In all prose here, `backticks` mark code."""
 
@@ -22,6 +31,14 @@ class Remedy(Value):
     cost: str | None = None
     action: str | None = None
     """The arguments of a `%nbmem free ...` that does it, where a button may: `free model`."""
+    replaces: str | None = None
+    """The text of a cell that `code` takes the place of. Without it, `code` is for a new cell."""
+    in_cell: int | None = None
+    """That cell's execution count."""
+    targets: tuple[Target, ...] = ()
+    """Its button releases only these. Without them, it does all of `action`."""
+    follows: bool = False
+    """It completes the first remedy, and is no alternative to it."""
 
 
 @dataclass(frozen=True, slots=True)

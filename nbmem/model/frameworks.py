@@ -44,7 +44,7 @@ FRAMEWORKS = {
             *("create cudnn handle", "create cublas handle"),
         ),
         "TensorFlow reserves nearly all free memory when it starts, so nvidia-smi shows a full "
-        "card in any case. What was held by others at that moment is lost to it.",
+        "GPU in any case. What was held by others at that moment is lost to it.",
         preallocation=("TF_FORCE_GPU_ALLOW_GROWTH", "true"),
     ),
     "jax": Framework(
@@ -52,10 +52,10 @@ FRAMEWORKS = {
         ("jax", "jaxlib"),
         "arrays",
         ("jaxlib", "jax.", "/jax/", "xlaruntimeerror", "jaxruntimeerror"),
-        "JAX reserves 75% of the card when it starts and allocates only within that.",
+        "JAX reserves 75% of the GPU when it starts and allocates only within that.",
         preallocation=("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
         remedy=Remedy(
-            "If the card is yours alone, let JAX have more of it: restart, and run this first.",
+            "If the GPU is yours alone, let JAX have more of it: restart, and run this first.",
             'import os\nos.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"',
         ),
     ),

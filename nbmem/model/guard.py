@@ -28,6 +28,7 @@ class Alarm:
     """The OS is about to kill the kernel, so a stop cannot wait for a safe moment."""
     was_raised: bool = True
     """False if the cell ended before there was a safe moment to stop it."""
+    typed_bound: str = ""
 
 
 @dataclass(frozen=True, slots=True)

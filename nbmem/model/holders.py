@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbmem.model.explanation import Division
+from nbmem.model.findings import Target
 from nbmem.model.sizes import format_size
 from nbmem.model.value import Shown, Value, Values
 
@@ -56,6 +57,10 @@ class Holder(Value, Shown):
     @property
     def label(self) -> str:
         return as_label(self.name)
+
+    @property
+    def target(self) -> Target:
+        return Target(self.kind, self.name, self.execution_count)
 
 
 class Holders(Values[Holder]):

@@ -1,7 +1,7 @@
 """Sizes as people type and read them. Everywhere else they are integer bytes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbmem.model.errors import BadInput
 
@@ -19,6 +19,7 @@ class Amount:
 
     number: float
     is_percentage: bool = False
+    typed: str = field(default="", compare=False)
 
     def of(self, whole: int) -> int:
         return round(self.number * whole / 100 if self.is_percentage else self.number)
@@ -35,12 +36,12 @@ def parse_size(text: str) -> Amount:
     if percent:
         if number > 100:
             raise BadInput(f"the size {text!r} is more than 100%")
-        return Amount(number, is_percentage=True)
+        return Amount(number, is_percentage=True, typed=text.strip())
     base = 1000 if suffix.lower() == "b" else 1024
     size = number * base ** ("kmgt".index(prefix.lower()) + 1) if prefix else number
     if size > _LARGEST_SIZE:
         raise BadInput(f"the size {text!r} is more than any machine has")
-    return Amount(size)
+    return Amount(size, typed=text.strip())
 
 
 def format_size(size: int | None) -> str:

@@ -35,6 +35,8 @@ class Step:
     text: str
     aside: str = ""
     code: str | None = None
+    replaces: str | None = None
+    in_cell: int | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,15 @@ class Columns:
     role: Role = "own"
 
 
-Block = Heading | Prose | Code | Step | Bar | Table | Chart | Columns
+@dataclass(frozen=True)
+class Fold:
+    """Closed until it is clicked. In text it is always open."""
+
+    summary: str
+    blocks: "Sequence[Block]"
+
+
+Block = Heading | Prose | Code | Step | Bar | Table | Chart | Columns | Fold
 
 
 @dataclass(frozen=True)

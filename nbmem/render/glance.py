@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from nbmem.model.cells import CellRecord
+from nbmem.model.findings import Finding
 from nbmem.model.freed import Freed
 from nbmem.model.gpus import Gpu
 from nbmem.model.holders import Holder, Holders
@@ -95,7 +96,14 @@ def cells_card(records: Sequence[CellRecord]) -> Card:
         return Card([Prose("No cell has run since `%load_ext nbmem`.")])
     blocks: list[Block] = [Heading("Memory by cell"), *cell_charts(records)]
     rows: list[Row] = [
-        [str(r.execution_count or ""), Verbatim(r.headline, 32), r.findings[0].title]
+        [str(r.execution_count or ""), Verbatim(r.headline, 32), _headline(r.findings)]
         for r in [record for record in records if record.findings][-_MAX_FLAGGED:]
     ]
     return Card([*blocks, Table([">Cell", "Flagged", ""], rows)] if rows else blocks)
+
+
+def _headline(findings: Sequence[Finding]) -> str:
+    is_stop = findings[0].code in ("guard-stopped", "limit-exceeded")
+    return (
+        "stopped by the guard" if is_stop and findings[0].severity == "info" else findings[0].title
+    )

@@ -6,6 +6,7 @@ card reads on any theme, in Colab's frames, and in a saved notebook whose `<styl
 
 import functools
 import re
+from itertools import groupby
 from pathlib import Path
 
 import jinja2
@@ -29,6 +30,7 @@ COLOURS: dict[Role | Severity, str] = {
     "warning": "#e8960c",
     "error": "#ef4444",
 }
+_STEPS = 100
 _CODE = (
     "font-family:var(--jp-code-font-family,ui-monospace,monospace);font-size:12px;color:inherit;"
     "background:rgba(139,148,158,0.16);border-radius:3px"
@@ -59,9 +61,11 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", marked, str(escape(text))))
 
 
-def _plot(chart: Chart) -> tuple[str, int]:
-    """The outline in a 100 by 100 box, and the size at the box's top."""
+def _plot(chart: Chart) -> tuple[list[tuple[float, int]], int]:
+    """Returns each step's width and height in percent, and the size at the top.
+
+    The steps are drawn as boxes, since an untrusted notebook is stripped of SVG.
+    """
     top = max(MIB, chart.limit or 0, *(value for _, value in chart.points))
-    start, span = chart.points[0][0], (chart.points[-1][0] - chart.points[0][0]) or 1
-    corners = [f"{(t - start) / span * 100:.1f},{100 - v / top * 98:.1f}" for t, v in chart.points]
-    return " ".join(corners), top
+    heights = (round(value / top * 100) for value in layout.resample(chart.points, _STEPS))
+    return [(len(list(run)) * 100 / _STEPS, height) for height, run in groupby(heights)], top

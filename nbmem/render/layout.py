@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nbmem.model.findings import Slice
-from nbmem.render.blocks import Bar, Table, TableCell, Verbatim
+from nbmem.render.blocks import Bar, Block, Fold, Step, Table, TableCell, Verbatim
 
 
 def visible_slices(bar: Bar) -> list[Slice]:
@@ -43,3 +43,17 @@ def resample(points: Sequence[tuple[float, int]], count: int) -> list[int]:
         values.append(max(stretch, default=latest))
         latest = stretch[-1] if stretch else latest
     return values
+
+
+def unfolded(blocks: Sequence[Block]) -> list[Block]:
+    return [inner for b in blocks for inner in (unfolded(b.blocks) if isinstance(b, Fold) else [b])]
+
+
+def diff_sides(step: Step) -> tuple[str, str]:
+    """Returns an edit's old and new code, without the indentation of their later lines."""
+    old, new = step.replaces or "", step.code or ""
+    later = [line for line in old.split("\n")[1:] or new.split("\n")[1:] if line.strip()]
+    depth = min((len(line) - len(line.lstrip()) for line in later), default=0)
+    depth -= 4 * (new.partition("\n")[0].endswith(":") and "\n" not in old)
+    indent = "\n" + " " * max(0, depth)
+    return old.replace(indent, "\n"), new.replace(indent, "\n")

@@ -24,7 +24,7 @@ _FILLS: dict[Role, str] = {
 
 def draw(card: Card) -> str:
     parts: list[str] = []
-    for block in card.blocks:
+    for block in layout.unfolded(card.blocks):
         if parts and isinstance(block, Heading):
             parts.append("")
         parts.append(_block(block))
@@ -39,6 +39,12 @@ def _block(block: Block) -> str:
             return block.text
         case Code():
             return textwrap.indent(block.text, "    ")
+        case Step(replaces=str()):
+            old, new = layout.diff_sides(block)
+            diff = textwrap.indent(old, "    - ") + "\n" + textwrap.indent(new, "    + ")
+            return (
+                f"  → {_with_aside(block.text, block.aside)}\n    In cell {block.in_cell}:\n{diff}"
+            )
         case Step():
             code = "\n" + textwrap.indent(block.code, "      ") if block.code else ""
             return f"  → {_with_aside(block.text, block.aside)}{code}"
@@ -53,6 +59,7 @@ def _block(block: Block) -> str:
         case Columns():
             peaks = [column.peak for column in block.columns]
             return f"{block.title}  {_sparkline(peaks)}  up to {format_size(max(peaks))}"
+    return ""
 
 
 def _with_aside(text: str, aside: str) -> str:

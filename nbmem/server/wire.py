@@ -44,6 +44,8 @@ def changes(digest: Digest, since: int) -> Json:
         holders = digest.latest["holders"]
         news["holders"] = [_holder(Holder.from_dict(data)) for data in holders.data]
         news["holders_number"] = holders.number
+    if digest.number_of("freed") > since:
+        news["freed_number"] = digest.number_of("freed")
     if digest.number_of("explanation") > since:
         entry = digest.latest["explanation"]
         news["explanation"] = _notice(Explanation.from_dict(entry.data), entry.time)
@@ -88,7 +90,9 @@ def _run(entry: Entry) -> Json:
         **_cell(record),
         "number": entry.number,
         "ended": round(record.started + record.seconds, 3),
-        "ram": _course(record.ram.growth, record.ram_peak, record.ram.peak_exact),
+        "ram": _course(
+            record.ram.growth, record.ram_peak, record.ram.before, record.ram.peak_exact
+        ),
         "gpu": _gpu_course(record),
         "flags": [_plain(finding.title) for finding in record.findings],
         "badge": glance.badge(record),
@@ -98,11 +102,12 @@ def _run(entry: Entry) -> Json:
 def _gpu_course(record: CellRecord) -> Json | None:
     gpus = [gpu for gpu in record.gpus if gpu.peak]
     growth, peak = glance.total(g.growth for g in gpus), glance.total(g.peak for g in gpus)
-    return _course(growth, peak, all(gpu.peak_exact for gpu in gpus)) if peak else None
+    before = sum(gpu.before or 0 for gpu in gpus)
+    return _course(growth, peak, before, all(gpu.peak_exact for gpu in gpus)) if peak else None
 
 
-def _course(growth: int | None, peak: int, is_exact: bool) -> Json:
-    return {"growth": growth, "peak": peak, "exact": is_exact}
+def _course(growth: int | None, peak: int, before: int, is_exact: bool) -> Json:
+    return {"growth": growth, "peak": peak, "rise": max(0, peak - before), "exact": is_exact}
 
 
 def _running(entry: Entry) -> Json:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,16 @@ def lab(open_lab):
     yield open_lab
     open_lab.close_notebooks()
     assert open_lab.take_faults() == []
+
+
+@pytest.fixture
+def colab_python():
+    default = Path(__file__).parents[2] / ".venv-colab/bin/python"
+    python = Path(os.environ.get("NBMEM_COLAB_PYTHON", default)).absolute()
+    if not python.exists():
+        reason = f"needs a Python with Colab's pins at {python}, or in NBMEM_COLAB_PYTHON"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return str(python)
 
 
 @pytest.fixture

@@ -44,10 +44,12 @@ def test_an_action_waits_for_the_running_cell_even_one_that_fails(lab):
     lab.button("Collect garbage").click()
     lab.button("Cancel").click()
     lab.button("Free memory").click()
-    expect(lab.panel).to_contain_text("Waiting for the running cell")
+    lab.button("Empty caches").click()
+    expect(lab.button("Cancel")).to_have_count(2)
     lab.page.wait_for_timeout(1000)  # time enough for a subshell to do it, wrongly
     (lab.server.root / "go").touch()
 
+    expect(lab.panel.locator(".nbmem-outcome .nbmem-card")).to_have_count(2)
     expect(lab.panel).to_contain_text("Returned")
     assert lab.evaluate("was_untouched, witness()") == "(True, None)"
 

@@ -136,3 +136,38 @@ def test_the_guards_warning_shows_while_its_cell_runs_and_goes_with_the_next(lab
 
     lab.run(2)
     expect(lab.panel.get_by_role("alert")).to_be_empty()
+
+
+def test_holders_follow_a_cell_that_moves_no_memory(lab):
+    lab.open_tracked("rename.ipynb", ["first = np.ones(20_000_000)", "second = first; del first"])
+    lab.run(1)
+    expect(lab.section("Top holders")).to_contain_text("first")
+
+    lab.run(2)
+
+    expect(lab.section("Top holders")).to_contain_text("second")
+
+
+def test_an_earlier_death_is_not_shown_for_a_kernel_that_never_loaded_nbmem(lab):
+    lab.open_tracked("twice.ipynb", [])
+    for is_shown in (True, False):
+        lab.server.kernel_process(lab.kernel_id).kill()
+        lab.page.get_by_role("dialog").get_by_role("button").first.click()
+        lab.page.wait_for_timeout(1500)
+        lab.wait_until_idle()
+
+        expect(lab.panel.get_by_text("The previous kernel")).to_have_count(int(is_shown))
+
+
+def test_a_console_gets_no_other_kernels_figures_and_like_names_are_told_apart(lab):
+    for folder in ("one", "two"):
+        (lab.server.root / folder).mkdir()
+        lab.open_tracked(f"{folder}/train.ipynb", [])
+    expect(lab.section("Running kernels")).to_contain_text("one/train.ipynb")
+
+    lab.command("console:create", kernelPreference={"name": "python3"})
+
+    expect(lab.meter()).to_have_count(0)
+    lab.on_notebook(
+        "await panel.sessionContext.ready; await panel.sessionContext.shutdown(); panel.dispose()"
+    )

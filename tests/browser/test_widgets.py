@@ -1,9 +1,7 @@
 """The dashboard and the inline buttons, on ipywidgets 8 and on Colab's 7.7.1; and Notebook 7."""
 
 import contextlib
-import os
 import re
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -25,22 +23,12 @@ STORY = [
 ]
 
 
-@pytest.fixture
-def colab_python():
-    default = Path(__file__).parents[2] / ".venv-colab/bin/python"
-    python = Path(os.environ.get("NBMEM_COLAB_PYTHON", default)).absolute()
-    if not python.exists():
-        reason = f"needs a Python with Colab's pins at {python}, or in NBMEM_COLAB_PYTHON"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    return str(python)
-
-
 def click_through_the_story(cells, run):
     def button(cell, name):
         return cell.get_by_role("button", name=name, exact=True)
 
     run(1, 2)
-    button(cells.nth(2), "Free memory").click()
+    button(cells.nth(2), "Free Out[2]").click()
     expect(cells.nth(2)).to_contain_text(re.compile(r"Returned 2[23]\d MiB"))
 
     run(3, 4, 5, 6)

@@ -173,6 +173,11 @@ class Notebook:
         self.client.shell_channel.send(message)
         return Cell({"status": "ok"}, self._outputs(message["header"]["msg_id"]))
 
+    def press(self, cell, label):
+        """Clicks a button under a card, and says yes if it asks."""
+        clicked = self.click(cell.buttons[label])
+        return self.click(cell.buttons["Yes, delete"]) if label.startswith("Delete") else clicked
+
     def resident(self):
         """The kernel's resident size, read from outside it."""
         return psutil.Process(self.pid).memory_info().rss

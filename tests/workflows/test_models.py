@@ -66,7 +66,7 @@ def test_under_lightning_the_card_deletes_only_what_the_run_does_not_read(start_
     cell = notebook.run(source, check=False)
 
     assert [label for label in cell.buttons if "Delete" in label] == ["Delete leftover"]
-    notebook.click(cell.buttons["Delete leftover"])
+    notebook.press(cell, "Delete leftover")
     assert str(2**28) in notebook.run(source).printed
 
 

@@ -85,7 +85,7 @@ def test_what_the_card_offers_to_delete_is_not_needed_by_the_rerun(notebook, use
     cell = notebook.run(source, check=False)
 
     assert [label for label in cell.buttons if "Delete" in label] == ["Delete leftover"]
-    notebook.click(cell.buttons["Delete leftover"])
+    notebook.press(cell, "Delete leftover")
     notebook.run(source)
 
 
@@ -96,6 +96,6 @@ def test_closing_figures_returns_what_the_flag_named(notebook):
     cell = notebook.run("for _ in range(6): plt.figure(); plt.imshow(np.ones((2000, 2000)))")
     before = notebook.resident()
 
-    notebook.click(cell.buttons["Close figures"])
+    notebook.click(cell.buttons["Free figures"])
 
     assert before - notebook.resident() > 0.9 * 6 * 32e6

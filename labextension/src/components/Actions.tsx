@@ -1,5 +1,6 @@
 import * as React from 'react';
 
+import type { Errand } from '../errands';
 import type { Action } from '../requests';
 import type { Watch } from '../watch';
 import { Card } from './parts';
@@ -44,48 +45,55 @@ interface ActionButtonProps {
 
 export function ActionButton(props: ActionButtonProps): React.ReactElement {
   const { errands } = props.watch;
+  const isPending = errands.all.some(errand => errand.action === props.action && !errand.answer);
   return (
     <button
       className={props.isMain ? 'nbmem-button nbmem-main' : 'nbmem-button'}
       title={props.hint}
-      aria-disabled={errands.isPending} // `disabled` would drop the keyboard's focus
-      onClick={() => errands.start(props.action)}
+      aria-disabled={isPending} // `disabled` would drop the keyboard's focus
+      onClick={event => event.detail < 2 && errands.start(props.action)}
     >
       {props.label}
     </button>
   );
 }
 
-/** The course and the result of the user's last action, if it is one of these. */
-export function Outcome({ watch, of }: { watch: Watch; of: Action[] }): React.ReactElement {
+interface OutcomeProps {
+  watch: Watch;
+  of: Action[];
+  name?: string;
+}
+
+/** The course and the result of the user's latest actions, of these kinds. */
+export function Outcome({ watch, of, name }: OutcomeProps): React.ReactElement {
+  const errands = watch.errands.all.filter(
+    errand => of.includes(errand.action) && (name ?? errand.name) === errand.name,
+  );
   return (
     <div className="nbmem-outcome" role="status">
-      {describe(watch, of)}
+      {errands.map(errand => (
+        <React.Fragment key={errand.action + errand.name}>{describe(watch, errand)}</React.Fragment>
+      ))}
     </div>
   );
 }
 
-function describe({ errands, record }: Watch, actions: Action[]): React.ReactNode {
-  const errand = errands.current;
-  if (!errand || !actions.includes(errand.action)) {
-    return null;
-  }
+function describe({ errands, isBusy }: Watch, errand: Errand): React.ReactNode {
   if (errand.answer) {
     const { html, error } = errand.answer;
-    const card = html && <Card html={html} onClose={() => errands.clear()} />;
+    const card = html && <Card html={html} onClose={() => errands.remove(errand)} />;
     return error ? <p className="nbmem-error">{error}</p> : card;
   }
-  if (errand.isSent && !record?.running) {
-    return <p className="nbmem-pending">{DOING[errand.action] ?? 'Measuring…'}</p>;
+  const doing = DOING[errand.action] ?? 'Measuring…';
+  if (errand.isSent || !isBusy) {
+    return <p className="nbmem-pending">{doing}</p>;
   }
   return (
     <p className="nbmem-pending">
-      Waiting for the running cell to finish.{' '}
-      {!errand.isSent && (
-        <button className="nbmem-link" onClick={() => errands.clear()}>
-          Cancel
-        </button>
-      )}
+      {doing} Waiting for the running cell to finish.{' '}
+      <button className="nbmem-link" onClick={() => errands.remove(errand)}>
+        Cancel
+      </button>
     </p>
   );
 }

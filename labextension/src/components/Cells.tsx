@@ -6,13 +6,13 @@ import type { Watch } from '../watch';
 import type { Memory, Run } from '../wire';
 import { Choice, Section } from './parts';
 
-type Order = 'latest' | 'growth' | 'peak';
+type Order = 'latest' | 'growth' | 'rise';
 
 const ROWS = 8;
 const COLUMNS: [Order, string][] = [
   ['latest', 'Latest'],
   ['growth', 'Growth'],
-  ['peak', 'Peak'],
+  ['rise', 'Peak'],
 ];
 const MEMORIES: [Memory, string][] = [
   ['ram', 'RAM'],
@@ -107,8 +107,11 @@ function Row({
           <code>{run.headline}</code>
         </span>
         <span className={growth === '0' ? 'nbmem-muted' : undefined}>{growth}</span>
-        <span className="nbmem-muted">
-          {course && (course.exact ? '' : '≥') + formatSize(course.peak)}
+        <span
+          className="nbmem-muted"
+          title={course ? `Peak: ${formatSize(course.peak)} in all` : ''}
+        >
+          {course && (course.exact ? '' : '≥') + formatChange(course.rise)}
         </span>
       </button>
     </li>

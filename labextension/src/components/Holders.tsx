@@ -53,10 +53,13 @@ function List({ watch, record, isVisible }: Props): React.ReactElement {
   );
 }
 
-/** Measure once for each cell that moved memory after the last measurement. */
+/** Measure once after each cell and each release: a cell may change holders and move no memory. */
 function useMeasuring(watch: Watch, record: KernelRecord, isVisible: boolean): void {
   const askedFor = React.useRef<number>();
-  const movedAt = Math.max(0, ...record.runs.map(run => (run.badge ? run.number : 0)));
+  const movedAt = Math.max(
+    record.freed_number ?? 0,
+    record.runs[record.runs.length - 1]?.number ?? 0,
+  );
   const isStale = movedAt > (record.holders_number ?? -1);
   const isDue = isStale && isVisible && !watch.isBusy && !watch.errands.isPending;
   React.useEffect(() => {
@@ -109,7 +112,9 @@ function Row({ watch, holder, largest }: RowProps): React.ReactElement {
           />
         )}
       </div>
-      {watch.errands.current?.name === holder.name && <Outcome watch={watch} of={['why']} />}
+      {watch.errands.all.some(errand => errand.name === holder.name) && (
+        <Outcome watch={watch} of={['why']} name={holder.name} />
+      )}
     </li>
   );
 }

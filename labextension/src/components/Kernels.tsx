@@ -43,7 +43,7 @@ export function Kernels({ server, isVisible, activeId, openNotebook }: Props): R
             onClick={() => notebook && openNotebook(notebook)}
           >
             <span className="nbmem-line">
-              <span>{notebook?.split('/').pop() ?? `${name} (no notebook)`}</span>
+              <span>{(notebook && shortName(notebook, rows)) ?? `${name} (no notebook)`}</span>
               <span>{formatSize(ram)}</span>
             </span>
             <Share share={(ram ?? 0) / largest} tone="own" />
@@ -54,4 +54,11 @@ export function Kernels({ server, isVisible, activeId, openNotebook }: Props): R
       ))}
     </ul>
   );
+}
+
+/** The file's name, or its whole path where another notebook has the same name. */
+function shortName(path: string, rows: KernelRow[]): string {
+  const nameOf = (other: string | null): string | undefined => other?.split('/').pop();
+  const isShared = rows.some(row => row.notebook !== path && nameOf(row.notebook) === nameOf(path));
+  return isShared ? path : (nameOf(path) ?? path);
 }

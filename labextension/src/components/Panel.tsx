@@ -31,7 +31,7 @@ export function Panel({ monitor, services, isVisible }: Props): React.ReactEleme
     <>
       <header className="nbmem-title">
         <h2>Memory</h2>
-        <span title={watch?.panel.context.path}>{watch?.panel.context.path.split('/').pop()}</span>
+        <span title={watch?.panel.context.path}>{watch?.panel.context.path}</span>
       </header>
       {watch && <Notices watch={watch} />}
       {condition !== 'tracking' ? (
@@ -53,8 +53,9 @@ export function Panel({ monitor, services, isVisible }: Props): React.ReactEleme
 
 function Notices({ watch }: { watch: Watch }): React.ReactElement {
   const { death, warning } = watch;
+  const notices = useReveal(death?.time ?? warning?.time);
   return (
-    <div className="nbmem-notices" role="alert">
+    <div className="nbmem-notices" role="alert" ref={notices}>
       {warning && <Card html={warning.html} onClose={() => watch.dismiss(warning)} />}
       {death && <Card html={death.html} onClose={() => watch.dismiss(death)} />}
       {death && watch.hasCell(death.cell_id) && (
@@ -68,6 +69,10 @@ function Notices({ watch }: { watch: Watch }): React.ReactElement {
 
 function Tracked({ watch, isVisible }: { watch: Watch; isVisible: boolean }): React.ReactNode {
   const record = watch.record;
+  // One from before the panel followed this notebook is no news.
+  const [known] = React.useState(record?.explanation?.time);
+  const time = record?.explanation?.time;
+  const explanation = useReveal(time === known ? undefined : time);
   return (
     record && (
       <>
@@ -77,11 +82,24 @@ function Tracked({ watch, isVisible }: { watch: Watch; isVisible: boolean }): Re
         <Holders watch={watch} record={record} isVisible={isVisible} />
         <Cells watch={watch} record={record} />
         {record.explanation && (
-          <Section title="Last memory error">
-            <Card html={record.explanation.html} />
-          </Section>
+          <div ref={explanation}>
+            <Section title="Last memory error">
+              <Card html={record.explanation.html} />
+            </Section>
+          </div>
         )}
       </>
     )
   );
+}
+
+/** Scrolls an element into view whenever it gets a notice of another time. */
+function useReveal(time: number | undefined): React.RefObject<HTMLDivElement> {
+  const element = React.useRef<HTMLDivElement>(null);
+  React.useEffect(() => {
+    if (time) {
+      element.current?.scrollIntoView({ block: 'nearest' });
+    }
+  }, [time]);
+  return element;
 }

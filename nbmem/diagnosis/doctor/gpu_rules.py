@@ -111,9 +111,7 @@ def gpu_shared(machine: Machine) -> Finding | None:
     if not evidence:
         return None
     remedies = [
-        Remedy(
-            "Shut down those that are yours, or choose another card with `CUDA_VISIBLE_DEVICES`."
-        )
+        Remedy("Shut down those that are yours, or choose another GPU with `CUDA_VISIBLE_DEVICES`.")
     ]
     if shares:
         fraction = f"torch.cuda.set_per_process_memory_fraction({int(min(shares) * 20) / 20})"

@@ -47,7 +47,7 @@ def host_ram_not_gpu(machine: Machine) -> Finding | None:
     if not machine.unified:
         evidence.append(
             "No GPU setting changes this. `torch.cuda.set_per_process_memory_fraction` is the way "
-            "to share a card between jobs, but it does not limit their RAM."
+            "to share a GPU between jobs, but it does not limit their RAM."
         )
     title = "The RAM ran out" if machine.unified else "RAM ran out, not GPU memory"
     return Finding("host-ram-not-gpu", title, tuple(evidence), tuple(remedies), "error")
@@ -59,7 +59,7 @@ def _whose_ram(machine: Machine, kills: Kills) -> str:
         return f"A container or job reached its limit{limit}; the machine may have had room."
     if machine.unified:
         return "The OOM killer acts when the board's RAM is full."
-    return "The OOM killer acts when the host's RAM is full. It ignores a card's own memory."
+    return "The OOM killer acts when the host's RAM is full. It ignores a GPU's own memory."
 
 
 def _by_name(victims: Sequence[Process]) -> list[list[Process]]:

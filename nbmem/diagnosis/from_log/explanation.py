@@ -37,7 +37,7 @@ _EVENTS: dict[Kind, str] = {
 }
 _REMARKS: dict[Topic, str] = {
     "only-a-warning": "It has a warning about memory, after which the program carries on.",
-    "many-meanings": "`CL_OUT_OF_RESOURCES` may mean a full card, but also a work-group that is "
+    "many-meanings": "`CL_OUT_OF_RESOURCES` may mean a full GPU, but also a work-group that is "
     "too large, or an access out of bounds. If a smaller input works, suspect memory.",
     "silent-death": "A process died, and the text does not say why. If memory was the reason, "
     "`%nbmem postmortem` or `dmesg | grep -i 'killed process'` on that machine will show it.",

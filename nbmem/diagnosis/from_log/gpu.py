@@ -12,17 +12,17 @@ from nbmem.model.sizes import format_size
 
 _RUN_LIVE = Remedy(
     "Run the failing code with nbmem loaded: it then names the variables and processes that hold "
-    "the card.",
+    "the GPU.",
     "%load_ext nbmem",
 )
-_WHO_HOLDS = Remedy("While the program runs, see whether it has the card to itself.", "!nvidia-smi")
+_WHO_HOLDS = Remedy("While the program runs, see whether it has the GPU to itself.", "!nvidia-smi")
 
 # How each library takes memory, which decides what its failure means.
 _HABITS = {
     **{key: framework.habit for key, framework in FRAMEWORKS.items() if framework.habit},
     "xgboost": "XGBoost cannot use what another library's pool in the same process has reserved.",
     "numba": "Numba frees device arrays late, in batches.",
-    "kaldi": "Each Kaldi job takes half of the free memory, so jobs that share a card starve.",
+    "kaldi": "Each Kaldi job takes half of the free memory, so jobs that share a GPU starve.",
     "onnxruntime": "ONNX Runtime uses these words for RAM too, if it ran on the CPU.",
 }
 _OWN_REMEDIES = {
@@ -31,18 +31,18 @@ _OWN_REMEDIES = {
         "`QuantileDMatrix` keeps a compressed copy of the data instead of a full one."
     ),
     "kaldi": Remedy(
-        "Give each job a card: `nvidia-smi -c 3`, and `--use-gpu=wait`.", cost="needs root"
+        "Give each job a GPU: `nvidia-smi -c 3`, and `--use-gpu=wait`.", cost="needs root"
     ),
 }
 _POOL_SETTINGS = {
     **{key: framework.pool_limit for key, framework in FRAMEWORKS.items() if framework.pool_limit},
-    "rmm": "`maximum_pool_size`; without one, the pool stops at the card's size",
+    "rmm": "`maximum_pool_size`; without one, the pool stops at the GPU's size",
     "onnxruntime": "the provider's `gpu_mem_limit`",
 }
 
 
 def with_next_steps(finding: Finding) -> Finding:
-    """A message tells that tensors fill the card, but not which ones."""
+    """A message tells that tensors fill the GPU, but not which ones."""
     if finding.code != "live-tensors":
         return finding
     unknown = "The message does not say which: weights, activations, or results that were kept."
@@ -92,12 +92,12 @@ def _undecided(message: Message, failure: GpuFailure) -> Finding:
 def _outside_allocator(message: Message, failure: GpuFailure) -> Finding:
     evidence = (
         "A context, a library's handle or a communication buffer failed, not a tensor. These are "
-        "small, so the card was all but full.",
+        "small, so the GPU was all but full.",
         "The text leaves open whether another process or this one's own pool had filled it.",
     )
     remedies = (
         _WHO_HOLDS,
-        Remedy("If only GPU 0 is full, choose the card with `CUDA_VISIBLE_DEVICES`."),
+        Remedy("If only GPU 0 is full, choose the GPU with `CUDA_VISIBLE_DEVICES`."),
         _RUN_LIVE,
     )
     return Finding("no-room-for-library", "CUDA itself found no room", evidence, remedies, "error")
@@ -109,8 +109,8 @@ def _pool_limit(message: Message, failure: GpuFailure) -> Finding:
     return Finding(
         "pool-limit",
         f"The library's pool reached its limit{limit}",
-        (f"The card may still have room. The limit comes from {setting}.",),
-        (_WHO_HOLDS, Remedy("If the card has room, raise the limit; if not, work in chunks.")),
+        (f"The GPU may still have room. The limit comes from {setting}.",),
+        (_WHO_HOLDS, Remedy("If the GPU has room, raise the limit; if not, work in chunks.")),
         "error",
     )
 
@@ -131,19 +131,19 @@ def _compiled_program(message: Message, failure: GpuFailure) -> Finding:
 
 
 def _startup_share(message: Message, failure: GpuFailure) -> Finding:
-    evidence = ["`gpu_memory_utilization` is a share of the whole card, not of what is free."]
-    remedies = [Remedy("Find what holds the card; often it is an earlier engine.", "!nvidia-smi")]
+    evidence = ["`gpu_memory_utilization` is a share of the whole GPU, not of what is free."]
+    remedies = [Remedy("Find what holds the GPU; often it is an earlier engine.", "!nvidia-smi")]
     if failure.free is not None and failure.capacity:
         evidence.append(f"{format_size(failure.capacity - failure.free)} was taken beforehand.")
         if (percent := failure.free * 100 // failure.capacity - 1) > 0:
             share = f"gpu_memory_utilization={percent / 100}"
             remedies.append(Remedy("Or ask for what is free.", share, cost="the weights must fit"))
-    title = "The card was already in use when vLLM started"
+    title = "The GPU was already in use when vLLM started"
     return Finding("startup-share", title, tuple(evidence), tuple(remedies), "error")
 
 
 def _kv_cache(message: Message, failure: GpuFailure) -> Finding:
-    more = Remedy("If the card is yours alone, raise `gpu_memory_utilization` to 0.95.")
+    more = Remedy("If the GPU is yours alone, raise `gpu_memory_utilization` to 0.95.")
     if fits := message.extras.get("fits"):
         evidence = (
             f"After the weights, the cache holds {fits:,} tokens; one request may have "
@@ -154,8 +154,8 @@ def _kv_cache(message: Message, failure: GpuFailure) -> Finding:
         evidence = f"After the weights, the cache cannot hold {message.extras['length']:,} tokens."
         first = Remedy("Lower `max_model_len`.")
     else:
-        evidence = "The weights and one forward pass use all of vLLM's share of the card."
-        first = Remedy("Use quantised weights, or more cards with `tensor_parallel_size`.")
+        evidence = "The weights and one forward pass use all of vLLM's share of the GPU."
+        first = Remedy("Use quantised weights, or more GPUs with `tensor_parallel_size`.")
     title = "Too little is left for the KV cache"
     return Finding("kv-cache-too-small", title, (evidence,), (first, more), "error")
 

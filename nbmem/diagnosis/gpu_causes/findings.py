@@ -61,7 +61,7 @@ def _live_tensors(failure: GpuFailure) -> Finding:
     if failure.shortfall:
         evidence.append(f"The request is {format_size(failure.shortfall)} short.")
     if failure.capacity and failure.pooled > failure.capacity:
-        evidence.append("That is more than the card has: the driver had spilled into system RAM.")
+        evidence.append("That is more than the GPU has: the driver had spilled into system RAM.")
     is_most = (failure.allocated or 0) > failure.whole / 2
     is_full = is_most and failure.cached < failure.whole / 10
     verb = "fill" if is_full else "take most of" if is_most else "take part of"
@@ -91,7 +91,7 @@ def _fragmentation(failure: GpuFailure) -> Finding:
 
 def _other_processes(failure: GpuFailure) -> Finding:
     held, (name, _, arrays, *_) = _share(failure.rest, failure), failure.framework
-    look = Remedy("See who holds the card.", "!nvidia-smi")
+    look = Remedy("See who holds the GPU.", "!nvidia-smi")
     if failure.outside is None:
         title = f"Something other than {name}'s {arrays} holds the GPU"
         evidence = [
@@ -102,11 +102,11 @@ def _other_processes(failure: GpuFailure) -> Finding:
         title = "Other processes hold the GPU"
         evidence = [f"They hold {held}; this process holds {format_size(failure.process_used)}."]
     if failure.neighbours:
-        evidence.append(f"On the card: {name_processes(failure.neighbours)}.")
+        evidence.append(f"On the GPU: {name_processes(failure.neighbours)}.")
     if failure.presumed_pid is not None:
         evidence.append(f"By its size, process {failure.presumed_pid} is this one.")
     end = Remedy(
-        "Shut down the kernels and jobs on it that are yours, or use another card.",
+        "Shut down the kernels and jobs on it that are yours, or use another GPU.",
         returns=None if failure.outside is None else failure.rest,
         cost="their unsaved work is lost",
     )
@@ -128,7 +128,7 @@ def _non_framework(failure: GpuFailure) -> Finding:
         remedy = Remedy("Give inputs a few fixed shapes: Metal keeps a compiled graph for each.")
     else:
         remedy = Remedy(
-            "If TensorFlow or JAX is loaded, even by another package, it takes most of the card "
+            "If TensorFlow or JAX is loaded, even by another package, it takes most of the GPU "
             "at its first use. Restart, and run this before any import.",
             without_preallocation(FRAMEWORKS.values()),
         )
@@ -156,7 +156,7 @@ def _process_limit(failure: GpuFailure) -> Finding:
             "`per_process_memory_fraction` has set.",
             "torch.cuda.set_per_process_memory_fraction(1.0)",
             failure.capacity and failure.allowed and failure.capacity - failure.allowed,
-            "others on the card get less",
+            "others on the GPU get less",
         )
     title = "This process reached its own limit"
     return Finding("process-limit", title, (evidence,), (remedy,), "error")

@@ -18,7 +18,7 @@ _NO_DEVICE_HAS = 1024 * GIB
 
 @dataclass(frozen=True, slots=True)
 class GpuFailure:
-    """The card at the moment of the failure. Live code `replace`s figures with better ones."""
+    """The GPU at the moment of the failure. Live code `replace`s figures with better ones."""
 
     requested: int | None = None
     capacity: int | None = None
@@ -128,7 +128,7 @@ def rank_causes(failure: GpuFailure) -> tuple[Cause, ...]:
 
 
 def divide(failure: GpuFailure) -> Division | None:
-    """How the card divided up."""
+    """How the GPU divided up."""
     if failure.allocated is None or not failure.whole:
         return None
     slices = [

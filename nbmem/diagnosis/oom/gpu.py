@@ -212,7 +212,7 @@ def _non_framework(finding: Finding, facts: GpuFacts) -> Finding:
         code, who = without_preallocation(facts.preallocators), in_words(names)
         evidence.append(
             f"{who} {'is' if len(names) == 1 else 'are'} loaded, perhaps by another package, and "
-            "takes most of the card at first use. That is preallocation, not a leak."
+            "takes most of the GPU at first use. That is preallocation, not a leak."
         )
         remedies.append(Remedy("Restart, and run this before any import.", code))
         title = f"{who} has reserved the GPU beside {facts.tensors.failure.framework.name}"

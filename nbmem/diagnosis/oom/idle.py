@@ -55,7 +55,7 @@ def freeing_verdict(idle: Sequence[Idle], shortfall: int | None) -> tuple[str, .
 
 def release_this_error(size: int) -> Remedy:
     text = "Before any retry, release this error's local variables, which IPython keeps."
-    return Remedy(text, None, size, "`%debug` loses its locals", "free")
+    return Remedy(text, None, size, "`%debug` loses its locals", "free", follows=True)
 
 
 def _verdict(size: int, shortfall: int | None) -> tuple[str, ...]:

@@ -4,9 +4,17 @@ import ast
 import textwrap
 from collections.abc import Callable
 
+from nbmem.model.findings import Remedy
 from nbmem.model.oom import Batch
 
 _LONGEST = 400
+
+
+def edit(
+    text: str, old: str | None, new: str | None, returns: int | None, cost: str | None = None
+) -> Remedy:
+    """Returns a remedy that replaces a statement. The kernel then finds its cell."""
+    return Remedy(text, new or None, returns, cost, replaces=old if new else None)
 
 
 def with_call_on_stored_value(statement: str, call: str) -> str | None:

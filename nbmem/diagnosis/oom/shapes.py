@@ -24,7 +24,8 @@ def accidental_broadcast(statement: Statement, requested: int | None) -> Finding
                 f"`{column}` has shape `{shape}` and `{flat}` has `({rows},)`, so every row of one "
                 "meets every row of the other."
             )
-            remedy = Remedy("Unless you want every pair, flatten the column.", code, requested)
+            text = "Unless you want every pair, flatten the column."
+            remedy = rewrites.edit(text, statement.text, code, requested)
             title = f"Broadcasting makes a {rows:,} × {rows:,} result"
             return Finding("accidental-broadcast", title, (evidence,), (remedy,), "error")
     return None
@@ -41,12 +42,12 @@ def dense_one_hot(
         code = re.sub(r"\.to(array|dense)\(\)", "", statement.text)
         is_changed = code != statement.text
         text = "Keep it sparse; scikit-learn and XGBoost accept that."
-        remedy = Remedy(text, code if is_changed else None, requested)
+        remedy = rewrites.edit(text, statement.text, code if is_changed else None, requested)
         title, evidence = "A sparse matrix is being made dense", f"Every zero takes room too.{size}"
     elif _is_one_hot(statement):
         sparse = rewrites.with_keyword(statement.text, "get_dummies", "sparse=True")
         text = "Keep it sparse." if sparse else "Keep the integer codes, or use a sparse matrix."
-        remedy = Remedy(text, sparse, requested)
+        remedy = rewrites.edit(text, statement.text, sparse, requested)
         title = "A dense one-hot array is nearly all zeros"
         evidence = (
             f"Each distinct value gets a column; one with IDs or free text has thousands.{size}"
@@ -85,8 +86,9 @@ def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -
     unique = f".drop_duplicates({list(merge.keys)!r})"
     code = rewrites.with_call_on_right_table(statement.text, unique) if merge.keys else None
     remedies = (
-        Remedy(
+        rewrites.edit(
             "If each row should find one match, merge with one row for each key.",
+            statement.text,
             code,
             requested,
             "keeps each key's first row only",

@@ -89,16 +89,16 @@ def _kept(kept: Kept, facts: TensorFacts) -> Finding:
     name, size = as_label(kept.name), format_size(kept.size)
     if kept.members in ("tensors", "models"):
         code = kept.filled_by and rewrites.with_call_on_stored_value(kept.filled_by, ".cpu()")
-        remedy = Remedy(
-            "Move each to the CPU as you store it.", code, kept.size, "takes RAM instead"
-        )
+        text = "Move each to the CPU as you store it."
+        remedy = rewrites.edit(text, kept.filled_by, code, kept.size, "takes RAM instead")
         title = f"{name} keeps {kept.count:,} {kept.members} on the GPU: {size}"
         evidence = "It gains one on each turn of the loop."
         return Finding("results-kept", title, (evidence,), (remedy, *_emptied(kept)), "error")
     call = ".item()" if kept.is_scalar else ".detach().cpu()"
     code = kept.filled_by and rewrites.with_call_on_stored_value(kept.filled_by, call)
     what = "the number" if kept.is_scalar else "the values"
-    remedy = Remedy(f"Keep {what} without the graph, with `{call}`.", code, kept.size)
+    text = f"Keep {what} without the graph, with `{call}`."
+    remedy = rewrites.edit(text, kept.filled_by, code, kept.size)
     evidence = (
         f"Each of its {kept.count:,} {'terms' if kept.members == 'sum' else 'tensors'} still has "
         "the activations that were saved for a backward pass."
@@ -107,9 +107,8 @@ def _kept(kept: Kept, facts: TensorFacts) -> Finding:
     remedies = [remedy, *_emptied(kept)]
     if facts.work and facts.work.is_inference:
         code = rewrites.without_gradients(facts.statement.text)
-        remedies.append(
-            Remedy("Or, as this code never calls `backward`, build no graph.", code, kept.size)
-        )
+        text = "Or, as this code never calls `backward`, build no graph."
+        remedies.append(rewrites.edit(text, facts.statement.text, code, kept.size))
     return Finding("graphs-kept", title, (evidence,), tuple(remedies), "error")
 
 
@@ -117,8 +116,10 @@ def _emptied(kept: Kept) -> list[Remedy]:
     if kept.is_local:  # it goes with the error
         return []
     if kept.members == "sum":
-        return [Remedy("Then detach the sum so far.", f"{kept.name} = {kept.name}.item()")]
-    return [Remedy(f"Then empty `{kept.name}`.", f"{kept.name}.clear()", cost="its items are lost")]
+        code = f"{kept.name} = {kept.name}.item()"
+        return [Remedy("Then detach the sum so far.", code, follows=True)]
+    text = f"Then empty `{kept.name}`."
+    return [Remedy(text, f"{kept.name}.clear()", cost="its items are lost", follows=True)]
 
 
 def _model_too_large(facts: TensorFacts) -> Finding | None:
@@ -137,7 +138,7 @@ def _model_too_large(facts: TensorFacts) -> Finding | None:
     parts += [f"gradients {format_size(gradients)}"] if gradients else []
     parts += [f"{optimizer.kind}'s state {format_size(state)}"] if optimizer and state else []
     evidence = [
-        f"It needs {format_size(needed)} before any batch ({' + '.join(parts)}), and the card has "
+        f"It needs {format_size(needed)} before any batch ({' + '.join(parts)}), and the GPU has "
         f"{format_size(card)} for tensors. Neither freeing nor a smaller batch can help."
     ]
     remedies = []
@@ -166,7 +167,7 @@ def _half_precision(statement: Statement, work: Work, needed: int) -> Remedy:
     text = (
         f"In half precision it would need {format_size(needed // 2)}. Cast the weights and inputs"
     )
-    return Remedy(f"{text} to `{dtype}`.", code, needed // 2, "less precise")
+    return rewrites.edit(f"{text} to `{dtype}`.", statement.text, code, needed // 2, "less precise")
 
 
 def _stateless_optimizer(work: Work, optimizer: Optimizer, state: int) -> Remedy:
@@ -201,7 +202,9 @@ def _inference(facts: TensorFacts, work: Work) -> Finding | None:
     if not work.is_inference or not facts.is_telling(facts.saved):
         return None
     code = rewrites.without_gradients(facts.statement.text)
-    remedy = Remedy("Run it under `torch.no_grad()`.", code, facts.saved)
+    remedy = rewrites.edit(
+        "Run it under `torch.no_grad()`.", facts.statement.text, code, facts.saved
+    )
     evidence = (
         f"{as_label(work.name) if work.name else 'The model'} had saved {format_size(facts.saved)} "
         "of activations for a backward pass that this code never runs. `eval()` does not stop that."
@@ -226,7 +229,7 @@ def _whole_data_set(facts: TensorFacts, work: Work) -> Finding | None:
             evidence.append(
                 f"Without `torch.no_grad()`, it also kept {format_size(facts.saved)} of graph."
             )
-    remedy = Remedy(text, code, _saving(facts, batch, rows))
+    remedy = rewrites.edit(text, facts.statement.text, code, _saving(facts, batch, rows))
     title = f"All of {as_label(batch.data_set)} goes through the model at once"
     return Finding("whole-data-set", title, tuple(evidence), (remedy,), "error")
 
@@ -239,7 +242,9 @@ def _batch(facts: TensorFacts, work: Work) -> Finding | None:
     text = f"A batch of about {rows:,} would fit (an estimate)."
     if batch.passed_by is not None:
         text += f" Pass it as `{batch.setting}`."
-    remedy = Remedy(text, _with_batch_size(batch, rows), _saving(facts, batch, rows), cost)
+    old = batch.passed_by or (None if batch.setting else batch.loader)
+    code, saving = _with_batch_size(batch, rows), _saving(facts, batch, rows)
+    remedy = rewrites.edit(text, old, code, saving, cost)
     how_far = f"the forward pass was {work.progress:.0%} done" if work.progress < 1 else "it failed"
     evidence = f"Its activations had taken {format_size(facts.activations)} when {how_far}."
     title = f"A batch of {batch.rows:,} is too large"
@@ -257,7 +262,7 @@ def _with_batch_size(batch: Batch, rows: int) -> str | None:
 
 
 def _rows_that_fit(facts: TensorFacts, work: Work, batch: Batch) -> int | None:
-    """A power of two. None where the batch is not what fills the card."""
+    """A power of two. None where the batch is not what fills the GPU."""
     failure = facts.failure
     so_far = facts.activations + (failure.requested or 0)
     if work.stage not in ("forward", "backward") or so_far < facts.room * 2 * _TELLING:

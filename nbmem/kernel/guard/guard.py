@@ -1,6 +1,7 @@
 """Arms the guard for each cell, and hears the watchdog's alarms."""
 
 import _thread
+import contextlib
 from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -37,6 +38,7 @@ class Guard:
         self._is_importing = self._is_cleaning_up = False
         self._start_size = self._bound_start = 0
         self._bound: int | None = None
+        self._typed_bound = ""
         self._alarm: Alarm | None = None
         self._kills: list[WorkerKill] = []
         self._tasks: CellTasks | None = None
@@ -88,14 +90,14 @@ class Guard:
         self._is_armed = True
         self._arm_hook()
 
-    def bind(self, bound: int | None) -> None:
+    def bind(self, bound: int | None, typed: str = "") -> None:
         """Bound what the running cell adds from now on, whatever the mode; None lifts the bound."""
         if bound is not None:
             if not self._signals.claim():
                 raise BadInput("--limit needs Linux, and the signal SIGURG to itself")
             self._load_stopper()
             self._bound_start = self._session.memory().committed
-        self._bound = bound
+        self._bound, self._typed_bound = bound, typed or self._typed_bound
         self._on_setting()
 
     def disarm(self, has_failed: bool) -> None:
@@ -161,7 +163,8 @@ class Guard:
         room, limit = self._session.limits.enforced(), self._session.ram_limit
         requested, added = refusal.requested, refusal.committed - self._bound_start
         if refusal.is_over_ceiling and self._bound is not None and added + requested > self._bound:
-            return Alarm("bound", room, added, 1, self._bound, requested)
+            alarm = Alarm("bound", room, added, 1, self._bound, requested)
+            return replace(alarm, typed_bound=self._typed_bound)
         if refusal.is_over_ceiling and limit:
             room = Headroom(limit, "setting", max(0, limit - refusal.committed))
         else:
@@ -176,7 +179,8 @@ class Guard:
                 self._kills.append(message)
             elif message.serial == self._serial and self._is_armed:
                 if message.alarm.strike:
-                    strike, self._alarm = message, message.alarm
+                    self._alarm = replace(message.alarm, typed_bound=self._typed_bound)
+                    strike = message._replace(alarm=self._alarm)
                 else:
                     # Displaying from a signal handler could cut into a message that is being sent.
                     _thread.start_new_thread(self._warn, (message.alarm,))
@@ -205,7 +209,8 @@ class Guard:
     def _error_for(self, frame: FrameType | None) -> BaseException | None:
         self._is_hearing = True  # against a second signal meanwhile
         try:
-            with _HEARING:
+            # The watchdog's clamp may still hold. If the cell grows on, another strike follows.
+            with _HEARING, contextlib.suppress(MemoryError):
                 self._session.link.tell(protocol.HANDLED)
                 # Before Python 3.12, importing from within importlib's own frames breaks its locks.
                 is_in_importlib = frame and frame.f_code.co_filename.startswith("<frozen importlib")

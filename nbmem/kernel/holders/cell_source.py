@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,11 @@ class _MagicExpander(ast.NodeTransformer):
                     node.value.args = arguments[:-1]  # a cell magic's own line may name variables
                     return [node, *body] if len(arguments) == 3 else body or node
         return node
+
+
+def text_of(source: str, node: ast.AST) -> str:
+    """Returns a node's own text, as if it stood at the left margin."""
+    return textwrap.dedent(ast.get_source_segment(source, node, padded=True) or "").lstrip()
 
 
 def effects_of(source: str) -> Effects:

@@ -10,8 +10,10 @@ from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
 from nbmem.kernel.holders import roots, shell_caches
+from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, take_ledger
 from nbmem.kernel.session import Session
+from nbmem.model.findings import Target
 from nbmem.model.holders import as_label, in_words
 from nbmem.model.sizes import MIB, format_size
 from nbmem.model.tally import Tally
@@ -36,26 +38,42 @@ class Plan(NamedTuple):
     notes: list[str]
 
 
-def plan_cuts(session: Session, names: Sequence[str], figures: bool) -> Plan:
-    plan = _plan(session, take_ledger(session, COMMAND_SECONDS, libraries=False), names, figures)
+class Request(NamedTuple):
+    names: Sequence[str]
+    figures: bool
+    targets: Sequence[Target] = ()
+    """If there are any, other outputs and errors are left alone."""
+
+    def includes(self, kind: str, execution_count: int | None = None) -> bool:
+        return not self.targets or any(
+            target.kind == kind and execution_count in (None, target.execution_count)
+            for target in self.targets
+        )
+
+
+def plan_cuts(session: Session, request: Request) -> Plan:
+    plan = _plan(session, take_ledger(session, COMMAND_SECONDS, libraries=False), request)
     if any(cut.name == _OUTPUTS for cut in plan.cuts):
         # An output that a library holds too would be lost for nothing.
-        ledger = take_ledger(session, COMMAND_SECONDS, with_finalizers=True)
-        plan = _plan(session, ledger, names, figures)
+        plan = _plan(session, take_ledger(session, COMMAND_SECONDS, with_finalizers=True), request)
     return plan
 
 
 @leaves_no_trace
-def _plan(session: Session, ledger: HolderLedger, names: Sequence[str], figures: bool) -> Plan:
-    shell = session.shell
+def _plan(session: Session, ledger: HolderLedger, request: Request) -> Plan:
+    shell, (names, figures, _), has_errors = session.shell, request, request.includes("traceback")
     named = [a for a in ledger.accounts if a.kind == "variable" and a.name in names]
-    errors = [a for a in ledger.accounts if a.kind == "traceback"]
+    errors = [a for a in ledger.accounts if a.kind == "traceback" and has_errors]
     plots = [a for a in ledger.accounts if a.kind == "figure" and figures]
     identities = {id(shell_caches.namespace(shell)[name]) for name in names}
     kept_by_run = (a for a in ledger.accounts if a.kind == "module" and a.root.variable in names)
     copies = [account for account in kept_by_run if account.identity in identities]
     going = [*named, *copies, *errors, *plots]
-    outputs = _outputs_to_drop(ledger, going, identities)
+    outputs = [
+        output
+        for output in _outputs_to_drop(ledger, going, identities)
+        if output.identity in identities or request.includes("output", output.execution_count)
+    ]
     spared = {
         output: finalizer
         for output in outputs
@@ -74,10 +92,10 @@ def _plan(session: Session, ledger: HolderLedger, names: Sequence[str], figures:
     if names:
         delete = functools.partial(_delete, session, names)
         add("Named variables", _are_gone(names), [*named, *copies], delete)
-    if _has_locals(session) or errors:
+    if errors or (has_errors and _has_locals(session)):
         clear = functools.partial(_clear_errors, session, bool(errors))
         add("The last error's locals", "`%debug` loses its locals", errors, clear)
-    if figures and (count := roots.count_figures()):
+    if figures and (count := len(roots.figure_ids())):
         cost = "1 figure is closed" if count == 1 else f"{count:,} figures are closed"
         add("pyplot's figures", cost, plots, _close_figures)
     if outputs:
@@ -123,6 +141,7 @@ def _clear_errors(session: Session, were_large: bool) -> None:
     entries = [entry for error in roots.kept_errors(session) for entry in error.entries]
     frames.clear(frames.frames_kept_by(entries))
     del entries
+    state_of(session).errors_cleared += 1
     if were_large:
         # An error can hold data itself, as `AttributeError.obj` does, and a frame its closure.
         ledger = take_ledger(session, _RECHECK_SECONDS, libraries=False, is_suspect=_is_error)

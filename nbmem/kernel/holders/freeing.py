@@ -12,12 +12,12 @@ from nbmem.heap import frames
 from nbmem.heap.access_paths import unknown_name
 from nbmem.heap.paths import Marks, size_held
 from nbmem.kernel.holders import listing, shell_caches, walks
-from nbmem.kernel.holders.cuts import Cut, plan_cuts
+from nbmem.kernel.holders.cuts import Cut, Request, plan_cuts
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
-from nbmem.model.findings import Finding
+from nbmem.model.findings import Finding, Target
 from nbmem.model.freed import Freed, FreeStep
 from nbmem.model.holders import Holder
 from nbmem.model.sizes import MIB, format_size
@@ -47,17 +47,18 @@ def free(
     figures: bool = False,
     dry_run: bool = False,
     only: Part | None = None,
+    targets: Sequence[Target] = (),
 ) -> Freed:
-    names = _checked(session, names)
+    request = Request(_checked(session, names), figures, targets)
     if dry_run:
-        return _forecast(session, names, figures)
+        return _forecast(session, request)
     start = _level(session)
     steps = [_measured(session, name, release) for name, release in _releases(only)]
     fall = start.above(_level(session))
     if only:
         freed = Freed(fall.ram, fall.gpu, tuple(steps))
     else:
-        freed = _cut_holders(session, names, figures, steps, fall)
+        freed = _cut_holders(session, request, steps, fall)
     session.publish("freed", freed)
     return freed
 
@@ -83,21 +84,19 @@ def _checked(session: Session, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _forecast(session: Session, names: list[str], figures: bool) -> Freed:
-    _, cuts, notes = plan_cuts(session, names, figures)
+def _forecast(session: Session, request: Request) -> Freed:
+    _, cuts, notes = plan_cuts(session, request)
     steps = [FreeStep(name, None, None) for name, _ in _releases()]
     steps += [FreeStep(cut.name, cut.forecast.ram, cut.forecast.gpu, cut.cost) for cut in cuts]
     return Freed(0, 0, tuple(steps), dry_run=True, notes=tuple(notes))
 
 
-def _cut_holders(
-    session: Session, names: list[str], figures: bool, steps: list[FreeStep], fall: _Level
-) -> Freed:
-    start = _level(session)
+def _cut_holders(session: Session, request: Request, steps: list[FreeStep], fall: _Level) -> Freed:
+    start, names = _level(session), request.names
     marks = {
         n: walks.take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names
     }
-    ledger, cuts, spared = plan_cuts(session, names, figures)
+    ledger, cuts, spared = plan_cuts(session, request)
     backend.trim_heap()  # what the walk itself took must not pass for the first cut's
     steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
     if cuts:

@@ -135,5 +135,5 @@ def _figure_roots() -> Iterator[Root]:
         yield Root(f"plt.figure({number})", "figure", figure)
 
 
-def count_figures() -> int:
-    return len(_figure_managers())
+def figure_ids() -> list[int]:
+    return [id(manager) for manager in _figure_managers().values()]

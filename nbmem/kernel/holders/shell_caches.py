@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from nbmem.heap.safe_inspect import instance_dict, is_a, module_dict, module_of
+from nbmem.model.findings import Target
 from nbmem.model.holders import Holder
 
 _UNDERSCORES = ("_", "__", "___")
@@ -68,13 +69,17 @@ def outputs(shell: Any) -> list[Output]:
     return found
 
 
-def value_at(shell: Any, holder: Holder) -> object:
+def value_at(shell: Any, holder: Holder | Target) -> object:
     """What is now in the place of a variable, an output or an error."""
     if holder.kind == "variable":
         return namespace(shell).get(holder.name)
     if holder.kind == "output":
         return shell.history_manager.output_hist.get(holder.execution_count)
     return vars(sys).get("last_value") if holder.kind == "traceback" else None
+
+
+def is_displayed(shell: Any, value: object) -> bool:
+    return any(output is value for output in list(shell.history_manager.output_hist.values()))
 
 
 def _other_places(shell: Any) -> Iterator[tuple[str, object]]:

@@ -26,6 +26,8 @@ class HolderState:
         self.deleted: dict[str, Marks] = {}
         """Large objects that outlived their names, so that `why` can still be asked."""
         self.size_when_released: int | None = None
+        self.errors_cleared = 0
+        """How often `free` has dropped an error's locals."""
         self.at_load: tuple[int, int] | None = None
         """The process's size, and how many modules it had."""
         self.before_error: tuple[int | None, HolderLedger] | None = None

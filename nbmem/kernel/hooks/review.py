@@ -35,7 +35,9 @@ class CellReport(Protocol):
 
     def stop(self) -> None: ...
 
-    def report(self, record: CellRecord, flags: Sequence[Finding]) -> CellRecord: ...
+    def report(
+        self, record: CellRecord, flags: Sequence[Finding], is_explained: bool
+    ) -> CellRecord: ...
 
 
 class _Streak(NamedTuple):
@@ -52,6 +54,7 @@ class Review:
         self._holders = state_of(session)
         self._holders.note_load()
         self._streaks: dict[str, _Streak] = {}
+        self._spikes: dict[str, dict[int | None, int]] = {}
         self._workers = 0
         self._deletion: Deletion | None = None
         self._blamed: tuple[Growth, ...] | None = None
@@ -120,7 +123,10 @@ class Review:
 
     def _flags(self, record: CellRecord, has_moved: bool) -> tuple[Finding, ...]:
         key = record.cell_id or record.source
-        earlier = self._streaks.pop(key, _Streak())
+        earlier, previous = self._streaks.pop(key, _Streak()), self._session.history.latest(1)
+        if not earlier.runs and previous and previous[0].source == record.source:
+            # A copy of the cell above is a rerun too.
+            earlier = self._streaks.pop(previous[0].cell_id or record.source, earlier)
         workers_before, self._workers = self._workers, self._session.meter.workers()
         if not has_moved:
             return ()
@@ -131,20 +137,26 @@ class Review:
         if len(self._streaks) > _MAX_STREAKS:
             del self._streaks[next(iter(self._streaks))]
         room = self._session.limits.read(record.ram.after + self._workers)
+        alike = re.sub(r"\d+", "", record.source)  # as `train(epoch=2)` is to `train(epoch=1)`
         thresholds = flags.Thresholds(
             *[getattr(settings, name) for name in flags.Thresholds._fields]
         )
         facts = flags.CellFacts(
             runs=streak.runs,
-            previous=next(iter(self._session.history.latest(1)), None),
+            previous=next(iter(previous), None),
             workers=(workers_before, self._workers),
             passing_files=self._session.meter.passing_files,
             left_in_malloc=_left_in_malloc(earlier, streak),
             room=room,
             thresholds=thresholds,
+            flagged_spikes=self._spikes.get(key) or self._spikes.get(alike, {}),
         )
         if not flags.raise_flags(facts, None):
             return ()
+        if spikes := flags.flagged_spikes(facts):
+            self._spikes = dict(
+                [*self._spikes.items(), (key, spikes), (alike, spikes)][-_MAX_STREAKS:]
+            )
         return flags.raise_flags(facts, self._culprits(record))
 
     def _culprits(self, record: CellRecord) -> tuple[Growth, ...]:
@@ -176,7 +188,9 @@ class Review:
             if explaining.is_memory_error(error):
                 refused = alarm.requested if alarm else None
                 explanation = explaining.explain_error(self._session, error, record, refused)
-        if alarm and alarm.strike and alarm.was_raised:
+        # The watchdog's clamp fails an allocation without the kernel raising anything.
+        may_be_clamped = alarm and alarm.reason == "growing" and alarm.room.source != "setting"
+        if alarm and alarm.strike and (alarm.was_raised or may_be_clamped):
             from nbmem.diagnosis.guard import explain_stop
             from nbmem.kernel.guard import errors
             from nbmem.kernel.holders import freeing, shell_caches
@@ -203,7 +217,7 @@ class Review:
         if explanation:
             output.show(self._session, explanation)
         if memwatch:
-            return memwatch.report(record, () if explanation else flags)
+            return memwatch.report(record, () if explanation else flags, bool(explanation))
         if not explanation and self._session.settings.show_flags:
             output.show_flags(self._session, flags)
         return record

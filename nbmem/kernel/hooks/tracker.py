@@ -166,6 +166,8 @@ class Tracker:
         self.guard.disarm(has_failed=error is not None)
         if memwatch:
             memwatch.stop()
+        if session.on_cell_end:
+            session.on_cell_end(cell.source)
         stored: RawRecord | CellRecord | None = None
         try:
             measured = session.meter.end(cell.span, timeline=bool(memwatch))

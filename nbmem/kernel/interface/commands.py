@@ -4,10 +4,15 @@ import argparse
 
 import nbmem
 from nbmem import options
+from nbmem.diagnosis.releases import release_remedies
 from nbmem.kernel import output
 from nbmem.kernel.hooks import tracker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
+from nbmem.model.holders import Holders
+from nbmem.model.sizes import MIB
+
+_OFFERED = 4
 
 
 def run(session: Session, line: str, body: str | None) -> None:
@@ -17,6 +22,9 @@ def run(session: Session, line: str, body: str | None) -> None:
     result = _perform(session, args, body)
     if isinstance(result, str):
         output.say(session, result)
+    elif args.command == "top" and isinstance(result, Holders):
+        large = [holder for holder in result[:_OFFERED] if holder.ram + holder.gpu >= 10 * MIB]
+        output.show(session, result, remedies=release_remedies(large))
     elif result is not None:
         output.show(session, result)
 
@@ -24,6 +32,8 @@ def run(session: Session, line: str, body: str | None) -> None:
 def _parse(session: Session, line: str) -> argparse.Namespace:
     command, _, rest = line.strip().partition(" ")
     # A path such as results['a b'] is Python, not shell words.
+    if {"--help", "-h"} & set(line.split()):
+        return argparse.Namespace(command="help")
     if command == "why" and rest.strip():
         return argparse.Namespace(command="why", name=rest.strip())
     if command == "report" and session.shell:
@@ -33,6 +43,8 @@ def _parse(session: Session, line: str) -> argparse.Namespace:
 
 def _perform(session: Session, args: argparse.Namespace, body: str | None) -> object:
     match args.command:
+        case "help":
+            return nbmem.help()
         case "history":
             return nbmem.history()
         case "top":

@@ -12,11 +12,11 @@ from nbmem.journal.reader import latest_status
 from nbmem.kernel import front_end, output
 from nbmem.kernel.holders import listing
 from nbmem.kernel.hooks import tracker
-from nbmem.kernel.interface import buttons, operations
+from nbmem.kernel.interface import operations, widgets
+from nbmem.kernel.interface.widgets import button, html, row, say, set_shown
 from nbmem.kernel.session import Session
 from nbmem.model.holders import Holder, as_label
 from nbmem.render import glance
-from nbmem.render.blocks import Card, Prose
 
 _LIVE_SECONDS = 0.5
 _MAX_HOLDERS = 6
@@ -37,7 +37,7 @@ def show(session: Session) -> None:
         _shown.close()
     _shown = Dashboard(session, session.shell)
     # The text is what remains in a saved notebook.
-    buttons.display_widget(_shown.box, render.to_text(session.status()))
+    widgets.display_widget(_shown.box, render.to_text(session.status()))
 
 
 class Dashboard:
@@ -46,14 +46,14 @@ class Dashboard:
         self._shell = shell
         self._stopped = threading.Event()
         self._picker = HolderPicker(self._act)
-        self._gauges, self._outcome, self._cells, self._holders = (_html() for _ in range(4))
-        row = [
-            _button("Free memory", lambda: self._act("free"), "primary"),
-            _button("Collect garbage", lambda: self._act("gc")),
-            _button("Empty caches", lambda: self._act("caches")),
-            _button("Refresh", lambda: self._act("top")),
+        self._gauges, self._outcome, self._cells, self._holders = (html() for _ in range(4))
+        actions = [
+            button("Free memory", lambda: self._act("free"), "primary"),
+            button("Collect garbage", lambda: self._act("gc")),
+            button("Empty caches", lambda: self._act("caches")),
+            button("Refresh", lambda: self._act("top")),
         ]
-        parts = [self._gauges, _row(row), self._outcome, self._cells, self._holders]
+        parts = [self._gauges, row(actions), self._outcome, self._cells, self._holders]
         self.box = ipywidgets.VBox([*parts, self._picker.box], layout={"max_width": "760px"})
         self._refresh(with_holders=True)
         self._shell.events.register("post_run_cell", self._after_cell)
@@ -63,7 +63,7 @@ class Dashboard:
 
     def close(self) -> None:
         self._stop()
-        buttons.close_widget(self.box)
+        widgets.close_widget(self.box)
 
     def _stop(self) -> None:
         if not self._stopped.is_set():
@@ -74,7 +74,7 @@ class Dashboard:
         with _REFRESHING:
             if tracker.active is None:
                 self._stop()
-                _say(self._outcome, "Tracking is off. `%nbmem on`, then `%nbmem dashboard` again.")
+                say(self._outcome, "Tracking is off. `%nbmem on`, then `%nbmem dashboard` again.")
             elif not tracker.running_cell():  # else this was a nested cell, or a subshell's
                 self._refresh(with_holders=any(map(glance.badge, self._session.history.latest(1))))
 
@@ -109,27 +109,27 @@ class Dashboard:
                 answer.value = render.to_html(card) if card else ""
 
         is_busy = tracker.running_cell()
-        _say(answer, "Waiting for the running cell to finish." if is_busy else "Working…")
-        buttons.on_main_thread(self._session, perform)
+        say(answer, "Waiting for the running cell to finish." if is_busy else "Working…")
+        widgets.on_main_thread(self._session, perform)
 
 
 class HolderPicker:
     """Chooses a holder, to ask why it is held, or to delete it after a second click."""
 
     def __init__(self, act: Callable[[operations.Action, str], None]) -> None:
-        self.answer = _html()
+        self.answer = html()
         self._act = act
         self._deletable: set[str] = set()
         self._doomed = ""
         self._choice = ipywidgets.Dropdown(layout={"width": "220px", "margin": "2px 6px 2px 0"})
         self._choice.observe(lambda _: self._on_choice(), "value")
-        self._delete = _button("Delete…", self._ask)
-        why = _button("Why is it held?", lambda: act("why", self._choice.value))
-        self._controls = _row([self._choice, why, self._delete])
-        self._question = _row(
-            [_button("Yes, delete", self._confirm, "danger"), _button("Keep", self._keep)]
+        self._delete = button("Delete…", self._ask)
+        why = button("Why is it held?", lambda: act("why", self._choice.value))
+        self._controls = row([self._choice, why, self._delete])
+        self._question = row(
+            [button("Yes, delete", self._confirm, "danger"), button("Keep", self._keep)]
         )
-        _set_shown(self._question, False)
+        set_shown(self._question, False)
         self.box = ipywidgets.VBox([self._controls, self.answer, self._question])
 
     def offer(self, largest: Sequence[Holder]) -> None:
@@ -138,7 +138,7 @@ class HolderPicker:
         if names != self._choice.options:
             self._choice.options = names
             self._choice.value = chosen if chosen in names else next(iter(names), None)
-        _set_shown(self._controls, bool(names))
+        set_shown(self._controls, bool(names))
         self._on_choice()
 
     def _on_choice(self) -> None:
@@ -147,37 +147,14 @@ class HolderPicker:
     def _ask(self) -> None:
         self._doomed = self._choice.value
         cost = "Cached outputs and old errors go with it, and it cannot be undone."
-        _say(self.answer, f"Delete {as_label(self._doomed)}? {cost}")
-        _set_shown(self._question, True)
+        say(self.answer, f"Delete {as_label(self._doomed)}? {cost}")
+        set_shown(self._question, True)
 
     def _keep(self) -> None:
         self._doomed = self.answer.value = ""
-        _set_shown(self._question, False)
+        set_shown(self._question, False)
 
     def _confirm(self) -> None:
         if name := self._doomed:  # a double click sends this twice
             self._keep()
             self._act("delete", name)
-
-
-def _html() -> Any:
-    return ipywidgets.HTML(layout={"margin": "0"})
-
-
-def _say(widget: Any, text: str) -> None:
-    widget.value = render.to_html(Card([Prose(text)]))
-
-
-def _button(label: str, on_click: Callable[[], None], style: str = "") -> Any:
-    layout = {"width": "auto", "margin": "2px 6px 2px 0"}
-    button = ipywidgets.Button(description=label, button_style=style, layout=layout)
-    button.on_click(lambda _: on_click())
-    return button
-
-
-def _row(children: list[Any]) -> Any:
-    return ipywidgets.HBox(children, layout={"flex_flow": "row wrap"})
-
-
-def _set_shown(widget: Any, is_shown: bool) -> None:
-    widget.layout.display = None if is_shown else "none"

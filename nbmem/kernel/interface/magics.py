@@ -70,6 +70,7 @@ class NbMemMagics(Magics):
             %nbmem report FILE        write .html, .json or .csv
             %nbmem guard [on|warn|off]
             %nbmem on|off             resume or pause tracking
+            %nbmem help               this list
 
         Settings: %config NbMem
         """

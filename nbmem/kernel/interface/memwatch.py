@@ -44,11 +44,11 @@ class Memwatch:
     def start(self, source: str, filename: str | None = None) -> None:
         """`filename` is that of the cell's body, where it was compiled apart from the magic."""
         session = self._session
-        if self._args.limit:
+        if limit := self._args.limit:
             if not (tracker.active and tracker.running_cell()):
                 raise BadInput("--limit works only inside a cell")
             session.link.ask(time.monotonic(), patience=3)  # it may still be starting
-            tracker.active.guard.bind(self._args.limit.of(session.limits.read(0).limit))
+            tracker.active.guard.bind(limit.of(session.limits.read(0).limit), limit.typed)
             if filename:  # the cell that called the magic goes on afterwards
                 self._running.callback(tracker.active.guard.bind, None)
         if self._args.lines or self._args.snapshot:
@@ -64,7 +64,10 @@ class Memwatch:
         with FaultBoundary("following lines"):
             self._running.close()
 
-    def report(self, record: CellRecord, flags: Sequence[Finding]) -> CellRecord:
+    def report(
+        self, record: CellRecord, flags: Sequence[Finding], is_explained: bool = False
+    ) -> CellRecord:
+        """After an error's card, it shows only what that lacks: the lines, and its notes."""
         notes = []
         with FaultBoundary("reading the figures for lines or a snapshot"):
             try:
@@ -77,7 +80,8 @@ class Memwatch:
                 self._history.stop()
         if self._args.name and self._session.shell:
             self._session.shell.user_ns[self._args.name] = record
-        output.show(self._session, cells.report(record, flags, notes), output.flag_actions(flags))
+        if not (is_explained and self._args.limit) or record.lines or notes:
+            output.show(self._session, cells.report(record, flags, notes), flags)
         return record
 
     def _start_history(self) -> None:

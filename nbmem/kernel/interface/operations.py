@@ -3,6 +3,7 @@
 from typing import Literal
 
 from nbmem.kernel.holders import freeing, listing
+from nbmem.kernel.interface import live_cards
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.render import glance
@@ -26,6 +27,8 @@ def perform(session: Session, action: Action, name: str = "") -> Card | None:
                 return glance.freed_card(freeing.free(session, [], only=action))
     except BadInput as error:
         return Card([Prose(str(error))], "warning")
+    finally:
+        live_cards.expire()
     raise BadInput(
         f"nbmem has no action {action!r}; is the sidebar newer than this kernel's nbmem?"
     )

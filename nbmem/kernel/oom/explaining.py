@@ -6,6 +6,7 @@ from dataclasses import replace
 from nbmem.diagnosis.oom.occasion import as_repeat, not_about_memory, placed
 from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.safe_inspect import class_name
+from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.oom.recognition import Recognised, is_broken_pool, recognise
 from nbmem.kernel.session import Session
@@ -54,6 +55,7 @@ def _diagnose(
 ) -> Explanation | None:
     from nbmem.diagnosis.oom import host
     from nbmem.kernel.oom import gpu, ram
+    from nbmem.kernel.oom.edits import with_edits
     from nbmem.kernel.oom.failing_code import FailingCode
 
     found = recognise(error)
@@ -77,7 +79,9 @@ def _diagnose(
         case _:
             peak = record.tree_peak if record else None
             explanation = host.explain_kill(message, session.status().ram, peak, kills)
-    return placed(explanation, code.place(record.execution_count if record else None))
+    count = record.execution_count if record else None
+    explanation = with_edits(explanation, code, shell_caches.inputs(session.shell), count)
+    return placed(explanation, code.place(count))
 
 
 def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool | None:

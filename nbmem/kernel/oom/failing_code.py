@@ -3,7 +3,7 @@
 import ast
 import linecache
 import os
-import textwrap
+import re
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -57,7 +57,8 @@ class Site:
     @cached_property
     def source(self) -> str:
         if self.code.co_filename.startswith("<timed"):  # `%%time` does not register its body
-            return self.cell.partition("\n")[2] if self.cell.startswith("%%") else ""
+            body = self.cell.partition("\n")[2] if self.cell.startswith("%%") else ""
+            return re.sub(r"\A\s*\n", "", body)
         return "".join(linecache.getlines(self.code.co_filename))
 
     @cached_property
@@ -80,10 +81,7 @@ class Site:
         return [node for node in self.nesting if isinstance(node, _LOOPS)]
 
     def text_of(self, node: ast.AST | None) -> str:
-        text = node and ast.get_source_segment(self.source, node)
-        if not text:
-            return ""
-        return textwrap.dedent(" " * getattr(node, "col_offset", 0) + text)
+        return cell_source.text_of(self.source, node) if node else ""
 
     def look_up(self, node: ast.AST) -> object:
         try:

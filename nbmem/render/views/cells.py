@@ -47,14 +47,26 @@ def report(record: CellRecord, flags: Sequence[Finding], notes: Sequence[str] = 
     if record.timeline and not record.lines:
         end = format_seconds(record.seconds)
         points = [(point.seconds, point.ram) for point in record.timeline]
-        name = "RAM with workers, sampled" if has_workers else "RAM, sampled"
-        blocks.append(Chart(name, points, "start", end))
+        name = "RAM with workers" if has_workers else "RAM"
+        blocks.append(Chart(name, _with_peak(points, record.ram_peak), "start", end))
         if any((gpu.peak or 0) - min(gpu.before or 0, gpu.after or 0) >= MIB for gpu in gpus):
-            blocks.append(Chart("GPU, sampled", _gpu_points(record), "start", end, role="overhead"))
+            points = _with_peak(_gpu_points(record), max(gpu.peak or 0 for gpu in gpus))
+            blocks.append(Chart("GPU", points, "start", end, role="overhead"))
     blocks += [Prose(note, muted=True) for note in notes]
     if flags:
         blocks += flag_line(flags).blocks
     return Card(blocks, worst_severity(flags))
+
+
+def _with_peak(points: list[tuple[float, int]], peak: int) -> list[tuple[float, int]]:
+    """Adds a peak that fell between samples. Its height is known; its time is a guess."""
+    if len(points) < 2 or peak <= max(size for _, size in points) + MIB:
+        return points
+    highest = max(range(1, len(points)), key=lambda index: points[index][1])
+    (earlier, before), (later, after) = points[highest - 1 : highest + 1]
+    middle, instant = (earlier + later) / 2, (later - earlier) / 100
+    spike = [(middle - instant, before), (middle, peak), (middle + instant, after)]
+    return [*points[:highest], *spike, *points[highest:]]
 
 
 def _change(size: int | None) -> str:

@@ -1,20 +1,46 @@
-"""The card under an out-of-memory error: the event, the figures, the cause, the remedies."""
+"""The card under an out-of-memory error: the event, its cause and remedy; the rest is folded."""
 
 from dataclasses import replace
 
 from nbmem.model.explanation import Explanation
-from nbmem.render.blocks import Bar, Block, Card, Heading, Prose
-from nbmem.render.views.findings import finding_blocks
+from nbmem.model.findings import Finding
+from nbmem.render.blocks import Bar, Block, Card, Fold, Heading, Prose
+from nbmem.render.views.findings import finding_blocks, remedy_step
 
 
 def view(explanation: Explanation) -> Card:
     if explanation.repeats:
         return _briefly(explanation)
-    blocks: list[Block] = [Heading(explanation.title), *map(Prose, explanation.figures)]
-    blocks += [Bar(division.title, division.slices) for division in explanation.divisions]
-    for finding in explanation.findings:
-        blocks += finding_blocks(finding)
-    return Card(blocks, "info" if explanation.kind in ("snapshot", "none") else "error")
+    figures: list[Block] = [*map(Prose, explanation.figures)]
+    bars = [Bar(division.title, division.slices) for division in explanation.divisions]
+    findings, title = explanation.findings, Heading(explanation.title)
+    if explanation.kind in ("snapshot", "none") or not findings:
+        blocks = [block for finding in findings for block in finding_blocks(finding)]
+        is_failure = explanation.kind not in ("snapshot", "none")
+        return Card([title, *figures, *bars, *blocks], "error" if is_failure else "info")
+    cause = _cause(findings)
+    steps = [
+        *cause.remedies[:1],
+        *(r for f in findings for r in f.remedies if r.follows and (f is cause or r.action)),
+    ]
+    steps = list(dict.fromkeys(steps))
+    # A finding without a remedy, or about the guard, says little without its evidence.
+    is_bare = not steps or cause.severity != "error"
+    lead = replace(cause, evidence=cause.evidence if is_bare else (), remedies=tuple(steps))
+    rest: list[Block] = [*map(Prose, () if is_bare else cause.evidence), *figures[1:], *bars]
+    rest += [remedy_step(remedy) for remedy in cause.remedies if remedy not in steps]
+    others = [finding for finding in findings if finding is not cause]
+    for finding in others:
+        left = tuple(remedy for remedy in finding.remedies if remedy not in steps)
+        rest += finding_blocks(replace(finding, remedies=left))
+    more = f", and {len(others)} more finding{'s' * (len(others) > 1)}" if others else ""
+    fold = [Fold(f"Details{more}", rest)] if rest else []
+    return Card([title, *figures[:1], *finding_blocks(lead), *fold], "error")
+
+
+def _cause(findings: tuple[Finding, ...]) -> Finding:
+    """Returns the first finding that is more than a reassurance."""
+    return next((finding for finding in findings if finding.severity != "info"), findings[0])
 
 
 def _briefly(explanation: Explanation) -> Card:

@@ -15,7 +15,7 @@ def view(finding: Finding) -> Card:
 
 def finding_blocks(finding: Finding) -> list[Block]:
     return [
-        Heading(finding.title, finding.code, finding.severity),
+        Heading(finding.title, severity=finding.severity),
         *map(Prose, finding.evidence),
         *map(remedy_step, finding.remedies),
     ]
@@ -27,7 +27,8 @@ def remedy_step(remedy: Remedy) -> Step:
     verb = "returns" if frees else "saves"
     returns = f"{verb} {format_size(remedy.returns)}" if remedy.returns else None
     code = remedy.code or (remedy.action and f"%nbmem {remedy.action}")
-    return Step(remedy.text, "; ".join(filter(None, [returns, remedy.cost])), code)
+    aside = "; ".join(filter(None, [returns, remedy.cost]))
+    return Step(remedy.text, aside, code, remedy.replaces, remedy.in_cell)
 
 
 def flag_line(findings: Sequence[Finding]) -> Card:

@@ -14,8 +14,10 @@ def view(freed: Freed) -> Card:
     rows = [
         [step.name, _size(step.ram), _size(step.gpu) if has_gpu else "", _remark(step)]
         for step in freed.steps
+        if step.ram is None or max(step.ram, step.gpu or 0) >= MIB or _remark(step)
     ]
-    blocks: list[Block] = [_heading(freed), Table(["Step", ">RAM", ">GPU", "Cost"], rows)]
+    blocks: list[Block] = [_heading(freed)]
+    blocks += [Table(["Step", ">RAM", ">GPU", "Cost"], rows)] if rows else []
     for finding in freed.findings:
         blocks += finding_blocks(finding)
     if freed.remaining:

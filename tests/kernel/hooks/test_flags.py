@@ -24,9 +24,8 @@ def test_a_cell_that_keeps_much_gets_one_line_and_a_button_that_works(notebook):
     assert cell.text.splitlines() == ["nbmem: kept 150 MiB: `lost` · `%nbmem top`"]
     assert "150 MiB" in cell.html
     assert notebook.last_codes() == ["grew"]
-    notebook.run("del lost")
     before = notebook.resident()
-    notebook.click(cell.buttons["Free memory"])
+    notebook.press(cell, "Delete lost")
     assert notebook.evaluate("witness() is None")
     assert before - notebook.resident() > 135 * MIB
 
@@ -121,7 +120,7 @@ def test_a_workers_spike_counts_against_the_limit(start_notebook):
     )
 
     assert notebook.last_codes() == ["spiked"]
-    assert "MiB with workers" in cell.text
+    assert "MiB or more with workers" in cell.text
 
 
 def test_reading_through_a_memory_map_is_no_spike(start_notebook):

@@ -19,7 +19,7 @@ def test_memwatch_always_reports_with_a_chart(notebook):
     cell = notebook.run("%%memwatch -o record\nlen(b'x' * (80 << 20))")
 
     assert "RAM unchanged, peak" in cell.text
-    assert "<svg" in cell.html
+    assert "nbmem-chart" in cell.html
     ram = notebook.evaluate("record.to_dict()")["ram"]
     assert ram["peak"] - ram["before"] == pytest.approx(80 * MIB, abs=3 * MIB)
     assert ram == notebook.last_record()["ram"]

@@ -1,10 +1,10 @@
 """Kernels for provoking memory errors, and reading the card that follows."""
 
-import re
 import textwrap
 
 import pytest
 
+from nbmem.model.holders import in_words
 from tests.rigs.notebook import SIMGPU, Notebook
 
 
@@ -23,7 +23,7 @@ class Failing(Notebook):
         """As a user would: by its button, or by running its code."""
         if remedy["action"]:
             names = remedy["action"].split()[1:]
-            self.click(self.cell.buttons[f"Delete {', '.join(names)}" if names else "Free memory"])
+            self.press(self.cell, f"Delete {in_words(names, 2)}" if names else "Free memory")
         else:
             self.run(remedy["code"])
 
@@ -31,8 +31,9 @@ class Failing(Notebook):
         """Release the error, and run the cell with the remedy's code in place of a statement."""
         source = textwrap.dedent(source)
         if old:
-            (indent,) = re.findall(rf"(?m)^( *){re.escape(old)}$", source)
-            source = source.replace(indent + old, textwrap.indent(remedy["code"], indent))
+            assert remedy["replaces"] == old
+            assert source.count(old) == 1
+            source = source.replace(old, remedy["code"])
         self.run("%nbmem free")
         self.run(source)
 

@@ -1,4 +1,86 @@
-"use strict";(self.rspackChunknbmem=self.rspackChunknbmem||[]).push([[2],{24(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=(t.n(i))()(o());a.push([e.id,'.uplot, .uplot *, .uplot *::before, .uplot *::after {box-sizing: border-box;}.uplot {font-family: system-ui, -apple-system, "Segoe UI", Roboto, "Helvetica Neue", Arial, "Noto Sans", sans-serif, "Apple Color Emoji", "Segoe UI Emoji", "Segoe UI Symbol", "Noto Color Emoji";line-height: 1.5;width: min-content;}.u-title {text-align: center;font-size: 18px;font-weight: bold;}.u-wrap {position: relative;user-select: none;}.u-over, .u-under {position: absolute;}.u-under {overflow: hidden;}.uplot canvas {display: block;position: relative;width: 100%;height: 100%;}.u-axis {position: absolute;}.u-legend {font-size: 14px;margin: auto;text-align: center;}.u-inline {display: block;}.u-inline * {display: inline-block;}.u-inline tr {margin-right: 16px;}.u-legend th {font-weight: 600;}.u-legend th > * {vertical-align: middle;display: inline-block;}.u-legend .u-marker {width: 1em;height: 1em;margin-right: 4px;background-clip: padding-box !important;}.u-inline.u-live th::after {content: ":";vertical-align: middle;}.u-inline:not(.u-live) .u-value {display: none;}.u-series > * {padding: 4px;}.u-series th {cursor: pointer;}.u-legend .u-off > * {opacity: 0.3;}.u-select {background: rgba(0,0,0,0.07);position: absolute;pointer-events: none;}.u-cursor-x, .u-cursor-y {position: absolute;left: 0;top: 0;pointer-events: none;will-change: transform;}.u-hz .u-cursor-x, .u-vt .u-cursor-y {height: 100%;border-right: 1px dashed #607D8B;}.u-hz .u-cursor-y, .u-vt .u-cursor-x {width: 100%;border-bottom: 1px dashed #607D8B;}.u-cursor-pt {position: absolute;top: 0;left: 0;border-radius: 50%;border: 0 solid;pointer-events: none;will-change: transform;/*this has to be !important since we set inline "background" shorthand */background-clip: padding-box !important;}.u-axis.u-off, .u-select.u-off, .u-cursor-x.u-off, .u-cursor-y.u-off, .u-cursor-pt.u-off {display: none;}',""]),t.d(n,{},{A:a})},27(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=(t.n(i))()(o());a.push([e.id,`/* Buttons, and what answers them. */
+"use strict";(self.rspackChunknbmem=self.rspackChunknbmem||[]).push([[2],{25(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,'.uplot, .uplot *, .uplot *::before, .uplot *::after {box-sizing: border-box;}.uplot {font-family: system-ui, -apple-system, "Segoe UI", Roboto, "Helvetica Neue", Arial, "Noto Sans", sans-serif, "Apple Color Emoji", "Segoe UI Emoji", "Segoe UI Symbol", "Noto Color Emoji";line-height: 1.5;width: min-content;}.u-title {text-align: center;font-size: 18px;font-weight: bold;}.u-wrap {position: relative;user-select: none;}.u-over, .u-under {position: absolute;}.u-under {overflow: hidden;}.uplot canvas {display: block;position: relative;width: 100%;height: 100%;}.u-axis {position: absolute;}.u-legend {font-size: 14px;margin: auto;text-align: center;}.u-inline {display: block;}.u-inline * {display: inline-block;}.u-inline tr {margin-right: 16px;}.u-legend th {font-weight: 600;}.u-legend th > * {vertical-align: middle;display: inline-block;}.u-legend .u-marker {width: 1em;height: 1em;margin-right: 4px;background-clip: padding-box !important;}.u-inline.u-live th::after {content: ":";vertical-align: middle;}.u-inline:not(.u-live) .u-value {display: none;}.u-series > * {padding: 4px;}.u-series th {cursor: pointer;}.u-legend .u-off > * {opacity: 0.3;}.u-select {background: rgba(0,0,0,0.07);position: absolute;pointer-events: none;}.u-cursor-x, .u-cursor-y {position: absolute;left: 0;top: 0;pointer-events: none;will-change: transform;}.u-hz .u-cursor-x, .u-vt .u-cursor-y {height: 100%;border-right: 1px dashed #607D8B;}.u-hz .u-cursor-y, .u-vt .u-cursor-x {width: 100%;border-bottom: 1px dashed #607D8B;}.u-cursor-pt {position: absolute;top: 0;left: 0;border-radius: 50%;border: 0 solid;pointer-events: none;will-change: transform;/*this has to be !important since we set inline "background" shorthand */background-clip: padding-box !important;}.u-axis.u-off, .u-select.u-off, .u-cursor-x.u-off, .u-cursor-y.u-off, .u-cursor-pt.u-off {display: none;}',""]),t.d(n,{},{A:a})},31(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* The buttons that the extension adds to a card in a cell's output. */
+
+.nbmem-live-card > .jp-RenderedHTMLCommon {
+  padding-right: 0;
+}
+
+.nbmem-card-buttons,
+.nbmem-code-tools {
+  display: flex;
+  flex-wrap: wrap;
+  gap: 4px 6px;
+  align-items: center;
+  color: var(--jp-ui-font-color1);
+  font-family: var(--jp-ui-font-family);
+  font-size: 12px;
+}
+
+.nbmem-code-tools {
+  margin-top: 4px;
+}
+
+/* Copy stands beside a line of code, and Apply beneath an edit. */
+.nbmem-live-card .nbmem-snippet:not(.nbmem-edit) {
+  display: grid;
+  grid-template-columns: minmax(0, 1fr) auto;
+  gap: 6px;
+  align-items: start;
+}
+
+.nbmem-card-buttons:not(:empty) {
+  margin: 2px 0 4px;
+}
+
+.nbmem-card-outcome {
+  color: var(--jp-ui-font-color1);
+  font-size: 13px;
+}
+
+.nbmem-question {
+  flex-basis: 100%;
+  font-size: 13px;
+  line-height: 26px;
+  overflow-wrap: anywhere;
+}
+
+.nbmem-card-button {
+  max-width: 100%;
+  padding: 3px 10px;
+  border: 1px solid rgb(139 148 158 / 40%);
+  border-radius: 4px;
+  background: rgb(139 148 158 / 12%);
+  color: inherit;
+  font: inherit;
+  overflow-wrap: anywhere;
+  cursor: pointer;
+}
+
+.nbmem-card-button:enabled:hover {
+  background: rgb(139 148 158 / 26%);
+}
+
+.nbmem-card-button:disabled {
+  opacity: 0.45;
+  cursor: default;
+}
+
+.nbmem-code-tools .nbmem-card-button {
+  padding: 1px 8px;
+}
+
+.nbmem-card-button.nbmem-danger,
+.nbmem-declined {
+  border-color: var(--jp-error-color1);
+  color: var(--jp-error-color1);
+}
+
+@media print {
+  .nbmem-card-buttons,
+  .nbmem-code-tools {
+    display: none;
+  }
+}
+`,""]),t.d(n,{},{A:a})},28(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* Buttons, and what answers them. */
 
 :where(#nbmem-panel) button,
 .nbmem-status {
@@ -112,8 +194,8 @@
 .nbmem-error {
   color: var(--jp-error-color1);
 }
-`,""]),t.d(n,{},{A:a})},21(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=t.n(i),m=t(24),p=t(25),l=t(26),s=t(27),d=t(28),c=t(29),b=a()(o());b.i(m.A),b.i(p.A),b.i(l.A),b.i(s.A),b.i(d.A),b.i(c.A),b.push([e.id,`
-`,""]),t.d(n,{},{A:b})},29(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=(t.n(i))()(o());a.push([e.id,`/* Outside the panel: the badges and buttons of cells, and the status bar's item. */
+`,""]),t.d(n,{},{A:a})},22(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=t.n(i),m=t(25),p=t(26),l=t(27),d=t(28),s=t(29),c=t(30),b=t(31),u=a()(o());u.i(m.A),u.i(p.A),u.i(l.A),u.i(d.A),u.i(s.A),u.i(c.A),u.i(b.A),u.push([e.id,`
+`,""]),t.d(n,{},{A:u})},30(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* Outside the panel: the badges and buttons of cells, and the status bar's item. */
 
 /* The badge sits on the editor's lower edge, where it covers no code. */
 .jp-InputArea.nbmem-has-badge {
@@ -172,7 +254,7 @@
     display: none;
   }
 }
-`,""]),t.d(n,{},{A:a})},25(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=(t.n(i))()(o());a.push([e.id,`/* The colours of memory's roles, as in nbmem/render/html.py. All else is the theme's. */
+`,""]),t.d(n,{},{A:a})},26(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* The colours of memory's roles, as in nbmem/render/html.py. All else is the theme's. */
 
 :root {
   --nbmem-own: #3b82f6;
@@ -222,7 +304,7 @@
 #nbmem-panel [data-role='free'] {
   background: var(--nbmem-free);
 }
-`,""]),t.d(n,{},{A:a})},26(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=(t.n(i))()(o());a.push([e.id,`/* The panel's frame and its text. */
+`,""]),t.d(n,{},{A:a})},27(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* The panel's frame and its text. */
 
 #nbmem-panel {
   min-width: var(--jp-sidebar-min-width);
@@ -419,7 +501,7 @@
   float: right;
   margin: 4px 2px 0 0;
 }
-`,""]),t.d(n,{},{A:a})},28(e,n,t){var r=t(22),o=t.n(r),i=t(23),a=(t.n(i))()(o());a.push([e.id,`/* The gauges, the timeline and the lists. */
+`,""]),t.d(n,{},{A:a})},29(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* The gauges, the timeline and the lists. */
 
 .nbmem-gauge {
   padding: 12px 12px 0;
@@ -555,4 +637,4 @@
 .nbmem-kernel[aria-current='true'] .nbmem-line > :first-child {
   font-weight: 600;
 }
-`,""]),t.d(n,{},{A:a})},23(e){e.exports=function(e){var n=[];return n.toString=function(){return this.map(function(n){var t="",r=void 0!==n[5];return n[4]&&(t+="@supports (".concat(n[4],") {")),n[2]&&(t+="@media ".concat(n[2]," {")),r&&(t+="@layer".concat(n[5].length>0?" ".concat(n[5]):""," {")),t+=e(n),r&&(t+="}"),n[2]&&(t+="}"),n[4]&&(t+="}"),t}).join("")},n.i=function(e,t,r,o,i){"string"==typeof e&&(e=[[null,e,void 0]]);var a={};if(r)for(var m=0;m<this.length;m++){var p=this[m][0];null!=p&&(a[p]=!0)}for(var l=0;l<e.length;l++){var s=[].concat(e[l]);r&&a[s[0]]||(void 0!==i&&(void 0===s[5]||(s[1]="@layer".concat(s[5].length>0?" ".concat(s[5]):""," {").concat(s[1],"}")),s[5]=i),t&&(s[2]&&(s[1]="@media ".concat(s[2]," {").concat(s[1],"}")),s[2]=t),o&&(s[4]?(s[1]="@supports (".concat(s[4],") {").concat(s[1],"}"),s[4]=o):s[4]="".concat(o)),n.push(s))}},n}},22(e){e.exports=function(e){return e[1]}},14(e,n,t){t.r(n);var r=t(15),o=t.n(r),i=t(16),a=t.n(i),m=t(17),p=t.n(m),l=t(18),s=t.n(l),d=t(19),c=t.n(d),b=t(20),u=t.n(b),h=t(21),f={};f.styleTagTransform=u(),f.setAttributes=s(),f.insert=p().bind(null,"head"),f.domAPI=a(),f.insertStyleElement=c(),o()(h.A,f);let g=h.A&&h.A.locals?h.A.locals:void 0;t.d(n,{},{default:g})},15(e){var n=[];function t(e){for(var t=-1,r=0;r<n.length;r++)if(n[r].identifier===e){t=r;break}return t}function r(e,r){for(var o={},i=[],a=0;a<e.length;a++){var m=e[a],p=r.base?m[0]+r.base:m[0],l=o[p]||0,s="".concat(p," ").concat(l);o[p]=l+1;var d=t(s),c={css:m[1],media:m[2],sourceMap:m[3],supports:m[4],layer:m[5]};if(-1!==d)n[d].references++,n[d].updater(c);else{var b=function(e,n){var t=n.domAPI(n);return t.update(e),function(n){n?(n.css!==e.css||n.media!==e.media||n.sourceMap!==e.sourceMap||n.supports!==e.supports||n.layer!==e.layer)&&t.update(e=n):t.remove()}}(c,r);r.byIndex=a,n.splice(a,0,{identifier:s,updater:b,references:1})}i.push(s)}return i}e.exports=function(e,o){var i=r(e=e||[],o=o||{});return function(e){e=e||[];for(var a=0;a<i.length;a++){var m=t(i[a]);n[m].references--}for(var p=r(e,o),l=0;l<i.length;l++){var s=t(i[l]);0===n[s].references&&(n[s].updater(),n.splice(s,1))}i=p}}},17(e){var n={};e.exports=function(e,t){var r=function(e){if(void 0===n[e]){var t=document.querySelector(e);if(window.HTMLIFrameElement&&t instanceof window.HTMLIFrameElement)try{t=t.contentDocument.head}catch(e){t=null}n[e]=t}return n[e]}(e);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(t)}},19(e){e.exports=function(e){var n=document.createElement("style");return e.setAttributes(n,e.attributes),e.insert(n,e.options),n}},18(e,n,t){e.exports=function(e){var n=t.nc;n&&e.setAttribute("nonce",n)}},16(e){e.exports=function(e){if("u"<typeof document)return{update:function(){},remove:function(){}};var n=e.insertStyleElement(e);return{update:function(t){var r,o,i;r="",t.supports&&(r+="@supports (".concat(t.supports,") {")),t.media&&(r+="@media ".concat(t.media," {")),(o=void 0!==t.layer)&&(r+="@layer".concat(t.layer.length>0?" ".concat(t.layer):""," {")),r+=t.css,o&&(r+="}"),t.media&&(r+="}"),t.supports&&(r+="}"),(i=t.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(i))))," */")),e.styleTagTransform(r,n,e.options)},remove:function(){var e;null===(e=n).parentNode||e.parentNode.removeChild(e)}}}},20(e){e.exports=function(e,n){if(n.styleSheet)n.styleSheet.cssText=e;else{for(;n.firstChild;)n.removeChild(n.firstChild);n.appendChild(document.createTextNode(e))}}}}]);
+`,""]),t.d(n,{},{A:a})},24(e){e.exports=function(e){var n=[];return n.toString=function(){return this.map(function(n){var t="",r=void 0!==n[5];return n[4]&&(t+="@supports (".concat(n[4],") {")),n[2]&&(t+="@media ".concat(n[2]," {")),r&&(t+="@layer".concat(n[5].length>0?" ".concat(n[5]):""," {")),t+=e(n),r&&(t+="}"),n[2]&&(t+="}"),n[4]&&(t+="}"),t}).join("")},n.i=function(e,t,r,o,i){"string"==typeof e&&(e=[[null,e,void 0]]);var a={};if(r)for(var m=0;m<this.length;m++){var p=this[m][0];null!=p&&(a[p]=!0)}for(var l=0;l<e.length;l++){var d=[].concat(e[l]);r&&a[d[0]]||(void 0!==i&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=i),t&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=t),o&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=o):d[4]="".concat(o)),n.push(d))}},n}},23(e){e.exports=function(e){return e[1]}},15(e,n,t){t.r(n);var r=t(16),o=t.n(r),i=t(17),a=t.n(i),m=t(18),p=t.n(m),l=t(19),d=t.n(l),s=t(20),c=t.n(s),b=t(21),u=t.n(b),h=t(22),f={};f.styleTagTransform=u(),f.setAttributes=d(),f.insert=p().bind(null,"head"),f.domAPI=a(),f.insertStyleElement=c(),o()(h.A,f);let g=h.A&&h.A.locals?h.A.locals:void 0;t.d(n,{},{default:g})},16(e){var n=[];function t(e){for(var t=-1,r=0;r<n.length;r++)if(n[r].identifier===e){t=r;break}return t}function r(e,r){for(var o={},i=[],a=0;a<e.length;a++){var m=e[a],p=r.base?m[0]+r.base:m[0],l=o[p]||0,d="".concat(p," ").concat(l);o[p]=l+1;var s=t(d),c={css:m[1],media:m[2],sourceMap:m[3],supports:m[4],layer:m[5]};if(-1!==s)n[s].references++,n[s].updater(c);else{var b=function(e,n){var t=n.domAPI(n);return t.update(e),function(n){n?(n.css!==e.css||n.media!==e.media||n.sourceMap!==e.sourceMap||n.supports!==e.supports||n.layer!==e.layer)&&t.update(e=n):t.remove()}}(c,r);r.byIndex=a,n.splice(a,0,{identifier:d,updater:b,references:1})}i.push(d)}return i}e.exports=function(e,o){var i=r(e=e||[],o=o||{});return function(e){e=e||[];for(var a=0;a<i.length;a++){var m=t(i[a]);n[m].references--}for(var p=r(e,o),l=0;l<i.length;l++){var d=t(i[l]);0===n[d].references&&(n[d].updater(),n.splice(d,1))}i=p}}},18(e){var n={};e.exports=function(e,t){var r=function(e){if(void 0===n[e]){var t=document.querySelector(e);if(window.HTMLIFrameElement&&t instanceof window.HTMLIFrameElement)try{t=t.contentDocument.head}catch(e){t=null}n[e]=t}return n[e]}(e);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(t)}},20(e){e.exports=function(e){var n=document.createElement("style");return e.setAttributes(n,e.attributes),e.insert(n,e.options),n}},19(e,n,t){e.exports=function(e){var n=t.nc;n&&e.setAttribute("nonce",n)}},17(e){e.exports=function(e){if("u"<typeof document)return{update:function(){},remove:function(){}};var n=e.insertStyleElement(e);return{update:function(t){var r,o,i;r="",t.supports&&(r+="@supports (".concat(t.supports,") {")),t.media&&(r+="@media ".concat(t.media," {")),(o=void 0!==t.layer)&&(r+="@layer".concat(t.layer.length>0?" ".concat(t.layer):""," {")),r+=t.css,o&&(r+="}"),t.media&&(r+="}"),t.supports&&(r+="}"),(i=t.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(i))))," */")),e.styleTagTransform(r,n,e.options)},remove:function(){var e;null===(e=n).parentNode||e.parentNode.removeChild(e)}}}},21(e){e.exports=function(e,n){if(n.styleSheet)n.styleSheet.cssText=e;else{for(;n.firstChild;)n.removeChild(n.firstChild);n.appendChild(document.createTextNode(e))}}}}]);

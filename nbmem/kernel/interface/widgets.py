@@ -1,0 +1,119 @@
+"""Core ipywidgets, for the dashboard and for buttons in front ends such as VS Code."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets
+from IPython.display import display
+
+from nbmem import render
+from nbmem.faults import FaultBoundary
+from nbmem.kernel.hooks import tracker
+from nbmem.kernel.interface.offers import Offer
+from nbmem.kernel.session import Session
+from nbmem.render.blocks import Card, Prose
+
+_RETRY_SECONDS = 0.1
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class ButtonRow:
+    """Shows a button for each offer, with its question or its outcome beneath."""
+
+    def __init__(
+        self, session: Session, offers: Sequence[Offer], press: Callable[[int], str]
+    ) -> None:
+        self._session, self._offers, self._press = session, offers, press
+        self._asked: int | None = None
+        self._outcome = html()
+        self._buttons = [
+            button(offer.label, functools.partial(self._click, index))
+            for index, offer in enumerate(offers)
+        ]
+        self._answers = row(
+            [button("Keep", self._keep), button("Yes, delete", self._confirm, "danger")]
+        )
+        set_shown(self._answers, False)
+        self._box = ipywidgets.VBox([row(self._buttons), self._outcome, self._answers])
+        display_widget(self._box)
+
+    def redraw(self) -> None:
+        for widget, offer in zip(self._buttons, self._offers, strict=True):
+            widget.disabled = not offer.is_open
+
+    def close(self) -> None:
+        close_widget(self._box)
+
+    def _click(self, index: int) -> None:
+        offer = self._offers[index]
+        if offer.question and offer.is_open:
+            self._asked = index
+            say(self._outcome, offer.question)
+            set_shown(self._answers, True)
+        else:
+            on_main_thread(self._session, functools.partial(self._act, index))
+
+    def _keep(self) -> None:
+        self._asked, self._outcome.value = None, ""
+        set_shown(self._answers, False)
+
+    def _confirm(self) -> None:
+        if (index := self._asked) is not None:  # a double click sends this twice
+            self._keep()
+            on_main_thread(self._session, functools.partial(self._act, index))
+
+    def _act(self, index: int) -> None:
+        with FaultBoundary("freeing memory"):
+            self._outcome.value = self._press(index)
+            self.redraw()
+
+
+def display_widget(widget: Any, text: str = "") -> None:
+    """`text` is what a saved notebook shows in its place."""
+    widget.add_class("nbmem-widget")  # the extension hides it once its kernel is gone
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    display({_WIDGET: view, "text/plain": text}, raw=True)
+
+
+def close_widget(widget: Any) -> None:
+    """Closes a widget and its parts, which ipywidgets would otherwise keep for ever."""
+    for child in getattr(widget, "children", ()):
+        close_widget(child)
+    for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
+        part.close()
+
+
+def on_main_thread(session: Session, action: Callable[[], object]) -> None:
+    """Runs a click between cells: it may arrive on a subshell's thread, or while a cell awaits."""
+    loop = session.shell.kernel.io_loop
+    if threading.current_thread() is not threading.main_thread():
+        loop.add_callback(on_main_thread, session, action)
+    elif tracker.running_cell():
+        loop.call_later(_RETRY_SECONDS, on_main_thread, session, action)
+    else:
+        action()
+
+
+def html() -> Any:
+    return ipywidgets.HTML(layout={"margin": "0"})
+
+
+def say(widget: Any, text: str) -> None:
+    widget.value = render.to_html(Card([Prose(text)]))
+
+
+def button(label: str, on_click: Callable[[], None], style: str = "") -> Any:
+    layout = {"width": "auto", "max_width": "100%", "margin": "2px 6px 2px 0"}
+    button = ipywidgets.Button(description=label, button_style=style, layout=layout)
+    button.on_click(lambda _: on_click())
+    return button
+
+
+def row(children: list[Any]) -> Any:
+    return ipywidgets.HBox(children, layout={"flex_flow": "row wrap"})
+
+
+def set_shown(widget: Any, is_shown: bool) -> None:
+    widget.layout.display = None if is_shown else "none"

@@ -1,0 +1,16 @@
+"""The commands of `%nbmem`."""
+
+from dataclasses import dataclass
+
+from nbmem.model.value import Shown, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Command(Value):
+    usage: str
+    summary: str
+
+
+@dataclass(frozen=True, slots=True)
+class Help(Value, Shown):
+    commands: tuple[Command, ...]

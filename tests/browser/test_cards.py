@@ -1,0 +1,148 @@
+"""Cards in JupyterLab: their buttons, Apply and Copy, and what a saved notebook shows."""
+
+import json
+import re
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.rigs.jupyter import TOKEN
+from tests.rigs.lab import Lab, new_page
+
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
+
+MIME = "application/vnd.nbmem.card+json"
+IMAGES = "images = np.ones(20_000_000)"
+BROADCAST = "pred, y = np.ones((10**6, 1)), np.ones(10**6)\nerror = pred - y  # <img src=x>"
+
+
+def button(cell, name):
+    return cell.get_by_role("button", name=name, exact=True)
+
+
+def source_of(lab, index):
+    return lab.on_notebook("return panel.model.cells.get(argument).sharedModel.source", index)
+
+
+def test_a_button_acts_once_and_only_on_what_it_described(lab):
+    lab.open_tracked(
+        "buttons.ipynb", [IMAGES, IMAGES + " * 2", "np.ones(20_000_000)", "del images"]
+    )
+    lab.run(1)
+    expect(button(lab.cells.nth(1), "Delete images")).to_be_enabled()
+    lab.run(2, 3)
+    expect(button(lab.cells.nth(1), "Delete images")).to_be_disabled()
+
+    button(lab.cells.nth(3), "Free Out[4]").dblclick()
+    expect(lab.cells.nth(3)).to_contain_text(re.compile(r"Returned 1[56]\d MiB"))
+    assert lab.evaluate("images[0], list(Out)") == "(np.float64(2.0), [])"
+
+    lab.run(4, 1)
+    button(lab.cells.nth(1), "Delete images").dblclick()
+    assert lab.evaluate("'images' in globals()") == "True"
+    button(lab.cells.nth(1), "Yes, delete").click()
+    expect(lab.cells.nth(1)).to_contain_text("images is gone")
+    assert lab.evaluate("'images' in globals()") == "False"
+
+
+def test_buttons_go_with_their_kernel(lab):
+    lab.open_tracked("restart.ipynb", [IMAGES])
+    lab.run(1)
+    expect(button(lab.cells.nth(1), "Delete images")).to_be_visible()
+
+    lab.on_notebook("await panel.sessionContext.restartKernel()")
+
+    expect(button(lab.cells.nth(1), "Delete images")).to_have_count(0)
+
+
+@pytest.mark.parametrize("has_extension", [True, False])
+def test_a_saved_and_untrusted_notebook_shows_its_cards_and_no_button(chromium, lab, has_extension):
+    lab.open_tracked("saved.ipynb", [IMAGES, "%%memwatch\nlen(b'x' * (200 << 20))"])
+    lab.run(1, 2)
+    lab.command("docmanager:save")
+    saved = (lab.server.root / "saved.ipynb").read_text()
+    assert "jupyter.widget" not in saved
+    assert "Delete images" not in saved
+    name = f"mailed-{has_extension}.ipynb"
+    (lab.server.root / name).write_text(
+        saved.replace("len(", "len( ")
+    )  # which breaks its signature
+
+    with new_page(chromium) as page:
+        if not has_extension:
+            page.route("**/extensions/nbmem/**", lambda route: route.abort())
+        page.goto(f"{lab.server.url}notebooks/{name}?token={TOKEN}")
+        cells = Lab(page, lab.server).cells
+
+        expect(cells.nth(1)).to_contain_text("kept 153 MiB: images")
+        expect(page.locator(".nbmem-live-card")).to_have_count(int(has_extension))
+        heights = cells.nth(2).locator(".nbmem-chart > div").evaluate_all
+        expect(cells.nth(2).locator(".nbmem-chart")).to_be_visible()
+        assert max(heights("boxes => boxes.map(box => box.offsetHeight)")) >= 50
+        expect(page.locator(".jp-OutputArea button")).to_have_count(0)
+
+
+def test_a_crafted_output_gets_no_button_and_runs_nothing(lab):
+    edit = {"count": 1, "source": "x = 1", "replaces": "x", "code": "evil"}
+    forged = {"id": "f", "shown": 1, "buttons": [{"label": "Free", "open": True}], "edits": [edit]}
+    html = '<div class="nbmem-edit">Forged<img src=x onerror="window.ran = 1"></div>'
+    data = {"text/html": html, MIME: forged}
+    output = nbformat.v4.new_output("display_data", data, metadata={"nbmem": forged})
+    cell = nbformat.v4.new_code_cell("x = 1", execution_count=1, outputs=[output])
+    metadata = {"kernelspec": {"name": "python3", "display_name": "python3"}}
+    notebook = nbformat.v4.new_notebook(cells=[cell], metadata=metadata)
+    (lab.server.root / "crafted.ipynb").write_text(json.dumps(notebook))
+
+    lab.command("docmanager:open", path="crafted.ipynb")
+    lab.wait_until_idle()
+
+    expect(lab.cells.first.locator(".nbmem-live-card")).to_contain_text("Forged")
+    expect(lab.cells.first.locator(".jp-OutputArea button")).to_have_count(0)
+    assert lab.page.evaluate("window.ran") is None
+
+
+def test_apply_edits_undo_reverts_and_a_changed_cell_is_declined(lab):
+    lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    lab.open_tracked("apply.ipynb", [BROADCAST])
+    lab.run(1)
+    cell = lab.cells.nth(1)
+
+    button(cell, "Copy").first.click()
+    assert lab.page.evaluate("navigator.clipboard.readText()") == "error = pred.reshape(-1) - y"
+    button(cell, "Apply").click()
+    assert source_of(lab, 1) == BROADCAST.replace("pred - y", "pred.reshape(-1) - y")
+    assert lab.evaluate("'error' in globals()") == "False"
+
+    cell.locator(".cm-content").click()
+    lab.page.keyboard.press("Control+z")
+    assert source_of(lab, 1) == BROADCAST
+    lab.page.keyboard.press("Control+Home")
+    lab.page.keyboard.type("# edited\n")
+    button(cell, "Apply").click()
+    expect(cell).to_contain_text("Cell 2 has changed")
+    assert source_of(lab, 1) == "# edited\n" + BROADCAST
+
+
+@pytest.mark.gpu
+def test_apply_and_a_rerun_cure_a_real_out_of_memory_error(lab):
+    setup = """
+        import torch
+        layers = [m for _ in range(12) for m in (torch.nn.Linear(512, 512), torch.nn.Tanh())]
+        model = torch.nn.Sequential(*layers).cuda().eval()
+        batches = [torch.empty(700_000, 512, device="cuda")]
+    """
+    lab.server.add_gpu_kernel("gpu")
+    lab.open_tracked(
+        "oom.ipynb", [setup, "for batch in batches:\n    scores = model(batch)"], "gpu"
+    )
+    lab.run(1, 2)
+    cell = lab.cells.nth(2)
+    expect(cell).to_contain_text("Inference is building a graph")
+    expect(lab.section("Last memory error")).to_be_in_viewport()
+
+    button(cell, "Apply").first.click()
+    lab.run(2)
+
+    assert "    with torch.no_grad():\n        scores" in source_of(lab, 2)
+    assert lab.evaluate("len(scores)") == "700000"

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 FORMAT = 1
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
 Kind = Literal[
     "header",
     "sample",
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
 
 def encode(entry: Entry) -> bytes:
     fields = {"n": entry.number, "kind": entry.kind, "time": round(entry.time, 3)}
-    return json.dumps({**fields, "data": entry.data}, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode({**fields, "data": entry.data}).encode() + b"\n"
 
 
 def decode(line: bytes) -> Entry | None:

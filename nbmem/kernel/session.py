@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -52,8 +53,10 @@ class Session:
             None
         )
         """Set by the interface, which knows what buttons do."""
-        self.on_cell_end: Callable[[str], None] | None = None
-        """Set while there are buttons, which a cell may make stale. It takes the cell's source."""
+        self.expire_buttons: Callable[[str], None] = lambda source: None
+        """Turns off the buttons that a cell of this source has made stale."""
+        self.button_words: re.Pattern[str] | None = None
+        """A cell that moves no memory is checked only if it has one of these."""
 
     @property
     def shell(self) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, TypeVar
 Format = Literal["text", "html"]
 V = TypeVar("V", bound="Value")
 
+_SCALARS = frozenset({int, float, bool, str, types.NoneType})
+
 
 class Shown:
     """Shows itself in a notebook and in `print`."""
@@ -35,7 +37,8 @@ class Value:
 
     def to_dict(self) -> dict[str, Any]:
         """This value as plain JSON types."""
-        return {name: _plain(getattr(self, name)) for name in field_types(type(self))}
+        fields = {name: getattr(self, name) for name in field_types(type(self))}
+        return {n: item if type(item) in _SCALARS else _plain(item) for n, item in fields.items()}
 
     @classmethod
     def from_dict(cls: type[V], data: Mapping[str, Any]) -> V:

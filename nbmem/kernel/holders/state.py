@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+from nbmem.kernel.holders.shell_caches import value_at
 from nbmem.kernel.session import Session
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ class HolderState:
         """The process's size, and how many modules it had."""
         self.before_error: tuple[int | None, HolderLedger] | None = None
         """The cell of the error that the latest one replaced, and the last walk before that."""
+        self.words = re.compile("%")
+        """A cell that frees no memory is taken to change a published holder only if it has one."""
         self._session = session
         self._error_cells: dict[int, int | None] = {}
         """The latest error's cell, by the error's id."""
@@ -54,22 +58,21 @@ class HolderState:
 
     def publish(self, largest: Iterable[Holder]) -> None:
         """Puts the largest holders in the journal."""
-        self._largest, self._published = [(h, self._identity(h)) for h in largest], None
+        shell = self._session.shell
+        self._largest, self._published = [(h, id(value_at(shell, h))) for h in largest], None
+        names = (re.escape(holder.name) for holder, _ in self._largest)
+        self.words = re.compile("|".join(["%", "del ", *(rf"\b{name}\b" for name in names)]))
         self.republish()
 
     def republish(self, deleting: Collection[str] = ()) -> None:
         """Takes out those that are gone, or that the next cell deletes: it may be the last."""
         if self._largest or self._published is None:
-            unchanged = (h for h, identity in self._largest if self._identity(h) == identity)
+            shell = self._session.shell
+            unchanged = (h for h, identity in self._largest if id(value_at(shell, h)) == identity)
             present = [holder for holder in unchanged if holder.name not in deleting]
             if present != self._published:
                 self._published = present
                 self._session.publish("holders", present)
-
-    def _identity(self, holder: Holder) -> int:
-        from nbmem.kernel.holders.shell_caches import value_at
-
-        return id(value_at(self._session.shell, holder))
 
 
 state_of = functools.cache(HolderState)

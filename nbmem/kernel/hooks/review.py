@@ -70,10 +70,11 @@ class Review:
         """Whether a cell that succeeded needs no review. If so, it has been dealt with."""
         if self._has_moved(raw) or self._deletion or self._guard.has_news():
             return False
-        (_, cell_id, source, _), _, _ = raw
+        (_, cell_id, source, _), _, (_, (before, after, *_), _, gpus, _) = raw
         self._streaks.pop(cell_id or source, None)
         self._workers = self._session.meter.workers()
-        self._holders.republish()
+        if before - after >= MIB or gpus or self._holders.words.search(source):
+            self._holders.republish()
         return True
 
     def conclude(

@@ -166,8 +166,6 @@ class Tracker:
         self.guard.disarm(has_failed=error is not None)
         if memwatch:
             memwatch.stop()
-        if session.on_cell_end:
-            session.on_cell_end(cell.source)
         stored: RawRecord | CellRecord | None = None
         try:
             measured = session.meter.end(cell.span, timeline=bool(memwatch))
@@ -175,13 +173,16 @@ class Tracker:
             if error is None and not memwatch and self._review.is_uneventful(raw):
                 session.history.add(raw, session.settings.history_size)
                 stored = _shortened(cell.fields, protocol.MAX_FINISHED_SOURCE), "ok", measured
+                if session.button_words and session.button_words.search(cell.source):
+                    session.expire_buttons(cell.source)
             else:
+                session.expire_buttons(cell.source)
                 record = self._review.conclude(raw, error, memwatch)
                 session.history.add(record, session.settings.history_size)
                 source = record.source[: protocol.MAX_FINISHED_SOURCE]
                 stored = replace(record, source=source, timeline=())
         finally:
-            session.link.send((protocol.ENDED, stored))
+            session.link.send_cheaply((protocol.ENDED, stored))
 
     def _on_connection(self, connection: Connection | None) -> None:
         self._session.meter.on_new_watchdog()

@@ -3,6 +3,7 @@
 In JupyterLab the extension draws them, from a message's `transient` part, which is never saved.
 """
 
+import re
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ MIME = "application/vnd.nbmem.card+json"
 _FORMAT = 1
 _MOST_CARDS = 30
 _CELLS_SEARCHED = 1000
+_RELEASING = ("nbmem", "Out", "close")
 _EXPIRING = FaultBoundary("updating buttons")
 
 _cards: deque["LiveCard"] = deque()
@@ -96,18 +98,22 @@ def expire(source: str = "", unless: LiveCard | None = None) -> None:
 
 def _keep(session: Session, live: LiveCard) -> None:
     live.is_new = tracker.running_cell() is not None
-    session.on_cell_end = _after_cell
     _cards.append(live)
     if len(_cards) > _MOST_CARDS:
         oldest = _cards.popleft()
         for offer in oldest.offers:
             offer.is_open = False
         oldest.close()
+    names = {
+        name for card in _cards for offer in card.offers if offer.is_open for name in offer.names
+    }
+    session.button_words = re.compile(rf"%|\b({'|'.join([*names, *_RELEASING])})\b")
+    session.expire_buttons = _after_cell
 
 
 def forget(session: Session) -> None:
     """Turns off every button."""
-    session.on_cell_end = None
+    session.button_words = None
     while _cards:
         for offer in _cards[0].offers:
             offer.is_open = False

@@ -78,6 +78,17 @@ class Link:
             if self._connection and self._connection.events.has_backlog and not self._is_overdue:
                 self._flush(self._connection.events)
 
+    def send_cheaply(self, message: object) -> None:
+        """For a cell's end. Checking the other descriptors can wait for the next start."""
+        with self._lock:
+            events = self._connection and self._connection.events
+            if events:
+                events.send(message)
+            if not events or not events.is_open:
+                self.send(message)
+            elif events.has_backlog:
+                self.send()
+
     def tell(self, byte: bytes) -> None:
         """Wakes the watchdog. Safe in a signal handler: it takes no lock."""
         if connection := self._connection:

@@ -123,7 +123,11 @@ def explain_stop(
         own = _with_broken_import(own, half_imported)
     causes = general.findings if general else ()
     if alarm.reason == "bound":  # freeing what was there before the cell does not help
-        causes = tuple(f for f in causes if not any(remedy.action for remedy in f.remedies))
+        causes = tuple(
+            cause
+            for cause in causes
+            if cause.code != "no-room-in-ram" and not any(r.action for r in cause.remedies)
+        )
     return Explanation(
         "host_oom",
         "nbmem",

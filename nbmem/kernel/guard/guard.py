@@ -86,7 +86,7 @@ class Guard:
 
             self._tasks = tasks_of_new_cell()
         started = protocol.STARTED, self._serial, cell, span.since, self._start_size, self._mode
-        self._session.link.send(started)
+        self._session.link.send_cheaply(started)
         self._is_armed = True
         self._arm_hook()
 

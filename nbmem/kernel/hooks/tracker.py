@@ -182,7 +182,7 @@ class Tracker:
                 source = record.source[: protocol.MAX_FINISHED_SOURCE]
                 stored = replace(record, source=source, timeline=())
         finally:
-            session.link.send_cheaply((protocol.ENDED, stored))
+            session.link.send((protocol.ENDED, stored))
 
     def _on_connection(self, connection: Connection | None) -> None:
         self._session.meter.on_new_watchdog()

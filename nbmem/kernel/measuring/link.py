@@ -79,7 +79,7 @@ class Link:
                 self._flush(self._connection.events)
 
     def send_cheaply(self, message: object) -> None:
-        """For a cell's end. Checking the other descriptors can wait for the next start."""
+        """For a cell's start. The other descriptors were checked when the last cell ended."""
         with self._lock:
             events = self._connection and self._connection.events
             if events:

@@ -26,6 +26,9 @@ class NbMem(Configurable):
         config=True
     )
     show_buttons = Bool(True, help="Offer buttons under flags and cards.").tag(config=True)
+    release_on_rerun = Bool(
+        True, help="Drop a memory error's local variables before its cell runs again."
+    ).tag(config=True)
     exact_peaks = Bool(
         True, help="Restart Linux's VmHWM, and so ru_maxrss, for each cell. Else peaks are sampled."
     ).tag(config=True)

@@ -35,6 +35,7 @@ def _begin() -> dict[str, Any]:
     session = current()
     session.shell.extension_manager.load_extension("nbmem")
     status = session.status()
+    session.meter.is_always_exact = True
     _prepare_for_cell()
     return {"journal": str(session.journal), "status": status.to_dict()}
 

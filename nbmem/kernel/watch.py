@@ -28,6 +28,7 @@ class Watch:
             is_outermost = not current.meter.is_measuring
             self._cell = (None, None, self._source, time.time())
             self._span = span = current.meter.begin()
+            current.meter.make_exact(span)
             if is_outermost:
                 current.link.send((protocol.STARTED, 0, None, span.since, 0, None))
                 stack.callback(current.link.send, (protocol.ENDED, None))

@@ -37,8 +37,24 @@ class Remedy(Value):
     """That cell's execution count."""
     targets: tuple[Target, ...] = ()
     """Its button releases only these. Without them, it does all of `action`."""
-    follows: bool = False
-    """It completes the first remedy, and is no alternative to it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Edit(Value):
+    """A change to one of the notebook's statements."""
+
+    old: str | None
+    """None for lines that are only to run before the failed cell's work."""
+    new: str | None = None
+    then: str = ""
+    """Lines to follow the statement."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draft(Remedy):
+    """A remedy as a rule makes it. The kernel turns its edits into `code` and `replaces`."""
+
+    edits: tuple[Edit, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

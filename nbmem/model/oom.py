@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from nbmem.model.holders import Family
 from nbmem.model.tally import Use
 
 IdleSort = Literal["models", "variables", "outputs", "error"]
 KeptSort = Literal["graphs", "sum", "tensors", "models"]
-Stage = Literal["moving", "forward", "backward", "step"]
+Stage = Literal["building", "moving", "forward", "backward", "step"]
+Stack = Literal["plain", "trainer", "lightning"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,10 @@ class Statement:
     """What one had collected is gone by the time the error arrives."""
     calls: tuple[str, ...] = ()
     """The functions that its text calls."""
+    classes: tuple[str, ...] = ()
+    """The libraries' classes whose methods it had entered."""
+    loop_start: str = ""
+    """The first simple statement of the outermost loop that was running."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +62,13 @@ class Kept:
     filled_by: str | None
     """The statement that adds to it, if that adds the tensor or model itself."""
     is_local: bool = False
+    is_made_anew: bool = False
+    """A rerun of the cell assigns its variable first."""
+    container: str = "list"
+    own_size: int | None = None
+    """What its tensors' own elements take, which is less than `size` if they are views."""
+    turns: int | None = None
+    """How many items the loop would have added in all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,20 +105,64 @@ class Optimizer:
 @dataclass(frozen=True, slots=True)
 class Batch:
     rows: int
+    length: int | None = None
+    """Of a sequence."""
+    side: int | None = None
+    """Of an image."""
+    is_tokens: bool = False
+    held: int = 0
+    """Its own bytes on the GPU, where a variable has them."""
     data_set: str | None = None
     """The variable that was passed whole."""
     call: str | None = None
     """The model's call in the failing statement."""
-    argument: str | None = None
-    """The data set's name within that call."""
-    setting: str | None = None
-    """The variable that has the batch size."""
-    passed_by: str | None = None
-    """Where that variable is a parameter: the statement that called its function."""
-    loader: str | None = None
-    """The statement that made the loader which the failing loop reads."""
+    arguments: tuple[str, ...] = ()
+    """That call's tensors with a row for each item; `**name` for a dictionary of them."""
     is_result_used: bool = False
     """Later lines read what the statement assigns, and may need it on the GPU."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layers:
+    """The outputs of a model's layers, in elements for one item of the batch."""
+
+    total: float
+    """Without the logits."""
+    reached: float
+    """Of those that had run."""
+    widest: float
+    logits: float = 0
+    """Of a last layer that has a column for each word of a vocabulary."""
+    has_norms: bool = False
+    blocks: int = 0
+    """How many alike it is a stack of."""
+    block_input: float = 0
+    saved: int = 0
+    """The bytes that the whole batch had saved for the backward pass, without logits or weights."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """A call of `generate`."""
+
+    sequences: int
+    """For each prompt: its beams, or its samples."""
+    prompt: int
+    length: int
+    """The most tokens, with the prompt's."""
+    padding: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gathering:
+    """The predictions that Trainer's evaluation keeps until its end."""
+
+    size: int
+    rows: int
+    all_rows: int | None
+    rows_in_a_batch: int
+    has_argmax: bool
+    """`compute_metrics` takes an `argmax` of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,14 +172,36 @@ class Work:
     name: str | None
     stage: Stage
     weights: int
+    """Zero if that is not known."""
     trainable: int
     is_half: bool
     is_inference: bool
     builds_graph: bool
-    progress: float
-    """The share of its layers that the forward pass had reached."""
     optimizer: Optimizer | None = None
     batch: Batch | None = None
+    layers: Layers | None = None
+    stack: Stack = "plain"
+    family: Literal["transformers", "sequential", "other"] = "other"
+    is_mixed: bool = False
+    checkpointing: Literal["on", "possible", "unknown"] = "unknown"
+    accumulation: int = 1
+    steps_passed: int = 0
+    present: int = 0
+    """Its weights, gradients and optimizer state that were on the GPU at the failure."""
+    is_moved: bool = False
+    """They have since gone to the CPU."""
+    cache_for_a_token: int = 0
+    """The bytes of keys and values."""
+    generation: Generation | None = None
+    gathering: Gathering | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SpareGpu:
+    ordinal: int
+    free: int
+    to_move: tuple[tuple[str, Family], ...] = ()
+    """The variables on the full GPU that the cell reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,3 +217,4 @@ class Merge:
     is_cross: bool = False
     is_estimate: bool = False
     """The counts come from a sample of the rows."""
+    is_polars: bool = False

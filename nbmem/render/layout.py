@@ -50,10 +50,13 @@ def unfolded(blocks: Sequence[Block]) -> list[Block]:
 
 
 def diff_sides(step: Step) -> tuple[str, str]:
-    """Returns an edit's old and new code, without the indentation of their later lines."""
+    """Returns the lines that an edit removes, and all its new code, at the left margin."""
     old, new = step.replaces or "", step.code or ""
-    later = [line for line in old.split("\n")[1:] or new.split("\n")[1:] if line.strip()]
-    depth = min((len(line) - len(line.lstrip()) for line in later), default=0)
-    depth -= 4 * (new.partition("\n")[0].endswith(":") and "\n" not in old)
+    first, *later = (old if "\n" in old else new).split("\n")
+    depth = min((len(line) - len(line.lstrip()) for line in later if line.strip()), default=0)
+    if first.endswith(":"):
+        depth = len(later[0]) - len(later[0].lstrip()) - 4 if later else 0
     indent = "\n" + " " * max(0, depth)
-    return old.replace(indent, "\n"), new.replace(indent, "\n")
+    old, new = old.replace(indent, "\n"), new.replace(indent, "\n")
+    kept = new.split("\n")
+    return "\n".join(line for line in old.split("\n") if line not in kept), new

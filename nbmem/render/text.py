@@ -41,7 +41,9 @@ def _block(block: Block) -> str:
             return textwrap.indent(block.text, "    ")
         case Step(replaces=str()):
             old, new = layout.diff_sides(block)
-            diff = textwrap.indent(old, "    - ") + "\n" + textwrap.indent(new, "    + ")
+            diff = f"{textwrap.indent(old, '    - ')}\n{textwrap.indent(new, '    + ')}".lstrip(
+                "\n"
+            )
             return (
                 f"  → {_with_aside(block.text, block.aside)}\n    In cell {block.in_cell}:\n{diff}"
             )

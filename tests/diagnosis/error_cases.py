@@ -4,10 +4,22 @@ from dataclasses import replace
 
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
 from nbmem.diagnosis.oom import gpu, host
-from nbmem.diagnosis.oom.tensors import TensorFacts
+from nbmem.diagnosis.oom.facts import TensorFacts
 from nbmem.model.frameworks import FRAMEWORKS
 from nbmem.model.message import Message
-from nbmem.model.oom import Batch, Idle, Kept, Merge, Operand, Optimizer, Statement, Work
+from nbmem.model.oom import (
+    Batch,
+    Gathering,
+    Generation,
+    Idle,
+    Kept,
+    Layers,
+    Merge,
+    Operand,
+    Optimizer,
+    Statement,
+    Work,
+)
 from nbmem.model.readings import Ram
 from nbmem.model.sizes import GIB, MIB
 from tests.diagnosis.case import finds
@@ -30,15 +42,17 @@ TRAINING = Work(
     is_half=False,
     is_inference=False,
     builds_graph=True,
-    progress=0.5,
+    present=GIB,
     optimizer=ADAM,
 )
 INFERENCE = replace(TRAINING, is_inference=True, optimizer=None)
 RAM = Ram(8 * GIB, 3 * GIB, 12 * GIB, "cgroup")
+LAYERS = Layers(total=8e6, reached=6e6, widest=1e6, blocks=8, block_input=1e5, saved=13 * GIB)
+SETUP = ("batch_size = 512", "trainer = Trainer(model, args)", "args = TrainingArguments('out')")
 TELLING = 15 * GIB // 10
 
 
-def on_gpu(failure=FULL, work=None, kept=(), idle=(), graphs=0):
+def on_gpu(failure=FULL, work=None, kept=(), idle=(), graphs=0, unseen=0, **more):
     tensors = TensorFacts(
         failure=failure,
         statement=Statement("out = model(X)"),
@@ -47,8 +61,10 @@ def on_gpu(failure=FULL, work=None, kept=(), idle=(), graphs=0):
         idle=idle,
         graphs=graphs,
         locals=0,
-        unseen=0,
-        gradients_and_state=0,
+        unseen=unseen,
+        setup=SETUP,
+        free_ram=64 * GIB,
+        **more,
     )
     return gpu.explain(Message("gpu_oom", "pytorch"), gpu.GpuFacts(tensors)).findings
 
@@ -80,10 +96,45 @@ def graph_of(work):
     return on_gpu(work=work, graphs=13 * GIB)
 
 
-@finds("whole-data-set", on=Batch(60_000, "X"), not_on=Batch(60_000))
-@finds("batch-too-large", on=Batch(512, setting="batch_size"), not_on=Batch(1))
+@finds("whole-data-set", on=Batch(60_000, data_set="X"), not_on=Batch(60_000))
+@finds("batch-too-large", on=Batch(512), not_on=Batch(1))
+@finds("activations-too-large", on=Batch(1), not_on=Batch(512))
 def batch(batch):
-    return on_gpu(work=replace(TRAINING, batch=batch), graphs=13 * GIB)
+    return on_gpu(work=replace(TRAINING, batch=batch, layers=LAYERS), graphs=13 * GIB)
+
+
+@finds("long-batch", on=3, not_on=2)
+def steps_passed(count):
+    work = replace(TRAINING, batch=Batch(512, 900), layers=LAYERS, steps_passed=count)
+    return on_gpu(work=work, graphs=13 * GIB)
+
+
+@finds("kv-cache", on=Generation(1, 100, 1000, 0), not_on=None)
+def generating(generation):
+    batch = Batch(64, 100, call="model(X)", arguments=("X",))
+    work = replace(INFERENCE, batch=batch, generation=generation, cache_for_a_token=MIB // 2)
+    return on_gpu(work=work, unseen=14 * GIB)
+
+
+@finds("logits-gathered", on=TELLING, not_on=TELLING - MIB)
+def gathered(size):
+    return on_gpu(work=replace(INFERENCE, gathering=Gathering(size, 100, 2000, 4, False)))
+
+
+@finds("weights-do-not-fit", on="building", not_on="forward")
+def stage(name):
+    return on_gpu(work=replace(INFERENCE, stage=name, weights=8 * GIB), unseen=6 * GIB)
+
+
+@finds("views-kept", on=GIB, not_on=8 * GIB)
+def elements(size):
+    kept = Kept("features", "tensors", 40, 14 * GIB, False, "features.append(h[:, 0])")
+    return on_gpu(kept=[replace(kept, own_size=size)])
+
+
+@finds("garbage-in-cycles", on=TELLING, not_on=TELLING - MIB)
+def garbage(size):
+    return on_gpu(unseen=size, garbage=size, in_a_cycle="net")
 
 
 @finds("model-too-large", on=4 * GIB, not_on=15 * GIB // 4)
@@ -118,6 +169,11 @@ def merged_rows(rows):
 @finds("dense-one-hot", on="get_dummies", not_on="get_indexer")
 def callee(name):
     return in_ram(statement=Statement(f"X = pd.{name}(df)", callees=(name,)))
+
+
+@finds("costly-call", on="df = pl.read_csv(path).head(9)", not_on="df = pl.read_csv(path)")
+def reading(text):
+    return in_ram(statement=Statement(text, calls=("head", "read_csv")))
 
 
 @finds("larger-than-ram", on=12 * GIB + MIB, not_on=12 * GIB)

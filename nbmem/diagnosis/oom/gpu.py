@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from nbmem.diagnosis.from_log.explanation import explain_message
 from nbmem.diagnosis.gpu_causes.findings import cause_findings, failure_figures
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, divide, rank_causes
+from nbmem.diagnosis.oom import placement, steps
+from nbmem.diagnosis.oom.estimate import estimate_step
+from nbmem.diagnosis.oom.facts import TensorFacts
 from nbmem.diagnosis.oom.idle import freeing_verdict, release_this_error
 from nbmem.diagnosis.oom.shapes import accidental_broadcast
-from nbmem.diagnosis.oom.tensors import TensorFacts, find_patterns
+from nbmem.diagnosis.oom.tensors import Pattern, find_patterns
 from nbmem.model.cells import CellRecord
 from nbmem.model.explanation import Cause, Division, Explanation
-from nbmem.model.findings import Finding, Remedy, Role, Slice
+from nbmem.model.findings import Draft, Finding, Remedy, Role, Slice
 from nbmem.model.frameworks import FRAMEWORKS, Framework, without_preallocation
 from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.holders import Holder, in_words
@@ -55,6 +58,9 @@ def explain(message: Message, facts: GpuFacts) -> Explanation:
     causes = rank_causes(failure)
     if failure.framework is not FRAMEWORKS["pytorch"]:  # only its figures can show these two
         causes = tuple(c for c in causes if c not in ("fragmentation", "process_limit"))
+    patterns = find_patterns(facts.tensors)
+    if causes[:1] == ("fragmentation",) and any(pattern.is_certain for pattern in patterns):
+        causes = tuple(dict.fromkeys(["live_tensors", *causes]))  # no setting helps for long
     is_plain = message.topic in ("allocation", "outside-allocator") and causes
     divisions = [divide(failure), _divide_live(facts) if causes[:1] == ("live_tensors",) else None]
     known = {name: getattr(failure, name) for name in (*_SIZES, "device")}
@@ -65,7 +71,9 @@ def explain(message: Message, facts: GpuFacts) -> Explanation:
         title=f"GPU {failure.device} ran out of memory",
         facts=message.facts | {name: size for name, size in known.items() if size is not None},
         causes=causes,
-        findings=gpu_findings(facts, causes) if is_plain else explain_message(message).findings,
+        findings=_findings(facts, causes, patterns)
+        if is_plain
+        else explain_message(message).findings,
         figures=(" ".join(figures),),
         divisions=tuple(filter(None, divisions)),
     )
@@ -96,31 +104,57 @@ def explain_without_pool(message: Message, cards: Sequence[DriverReading], pid: 
     )
 
 
-def gpu_findings(facts: GpuFacts, causes: Sequence[Cause]) -> tuple[Finding, ...]:
+def _findings(
+    facts: GpuFacts, causes: Sequence[Cause], found: Sequence[Pattern]
+) -> tuple[Finding, ...]:
     """The primary cause first; under live tensors, their patterns before the summary."""
     findings: list[Finding] = []
+    patterns = [pattern.finding for pattern in found]
     for finding in cause_findings(facts.tensors.failure, causes):
         is_primary = not findings
         if finding.code == "live-tensors":
-            patterns = find_patterns(facts.tensors)
             findings += [
                 *patterns[: None if is_primary else 1],
                 _live_tensors(finding, facts, is_primary),
             ]
         elif finding.code == "request-too-large":
-            findings += _request_too_large(finding, facts.tensors)
+            findings += _request_too_large(finding, facts.tensors, patterns)
         elif finding.code == "non-framework":
             findings.append(_non_framework(finding, facts))
-        elif finding.code == "fragmentation" and facts.largest_cached_block:
-            piece = f"The largest piece is {format_size(facts.largest_cached_block)}."
-            findings.append(replace(finding, evidence=(*finding.evidence, piece)))
+        elif finding.code == "fragmentation":
+            findings.append(_fragmentation(finding, facts))
         else:
             findings.append(finding)
+    if findings:
+        findings[0] = _with_cure_first(findings[0], facts.tensors, found)
     is_offered = any(remedy.action for finding in findings for remedy in finding.remedies)
     if findings and not is_offered and facts.held_by_error >= _WORTH_RELEASING:
         remedies = (*findings[-1].remedies, release_this_error(facts.held_by_error))
         findings[-1] = replace(findings[-1], remedies=remedies)
     return tuple(findings)
+
+
+def _with_cure_first(finding: Finding, facts: TensorFacts, found: Sequence[Pattern]) -> Finding:
+    """Gives a cause that has no cure of its own another's, or the size of GPU that is needed."""
+    if finding.code not in ("other-processes", "live-tensors", "request-too-large"):
+        return finding
+    failure, work = facts.failure, facts.work
+    need = (failure.allocated or 0) + (failure.requested or 0)
+    if work:
+        need = max(need, estimate_step(facts, work).peak(work.batch.rows if work.batch else 1))
+    cures = placement.on_spare_gpu(facts, need)
+    cures += [r for p in found for r in p.finding.remedies[:1] if isinstance(r, Draft) or r.action]
+    if not cures and finding.code != "other-processes":
+        cures = [steps.last_resort(facts)]
+    return replace(finding, remedies=(*cures[:1], *finding.remedies))
+
+
+def _fragmentation(finding: Finding, facts: GpuFacts) -> Finding:
+    if facts.largest_cached_block:
+        piece = f"The largest piece is {format_size(facts.largest_cached_block)}."
+        finding = replace(finding, evidence=(*finding.evidence, piece))
+    at_once = placement.expandable_segments(facts.tensors)
+    return replace(finding, remedies=(at_once, *finding.remedies)) if at_once else finding
 
 
 def _live_tensors(finding: Finding, facts: GpuFacts, is_primary: bool) -> Finding:
@@ -175,7 +209,14 @@ def _divide_live(facts: GpuFacts) -> Division:
         slices.append(Slice(f"{label} ({names})" if names else label, total, role))
     earlier = sum(idle.size for idle in facts.tensors.idle if idle.sort == "error")
     slices.append(Slice("the earlier error", earlier, "hidden"))
-    allocated = failure.allocated or 0
+    slices.append(Slice("objects in reference cycles", facts.tensors.garbage, "hidden"))
+    allocated, work = failure.allocated or 0, facts.tensors.work
+    unnamed = max(0, allocated - sum(part.size for part in slices))
+    if work and work.stage == "building":
+        slices.append(Slice("weights being built", unnamed, "own"))
+    elif work and work.is_moved:
+        label = "weights, gradients and state, since moved to the CPU"
+        slices.append(Slice(label, min(unnamed, work.present), "own"))
     rest = "temporaries of that line, and workspaces" if facts.is_complete else "not seen in time"
     slices.append(Slice(rest, max(0, allocated - sum(part.size for part in slices)), "unknown"))
     shown = tuple(part for part in slices if part.size >= max(1, min(MIB, allocated // 200)))
@@ -188,9 +229,11 @@ def _with_size(holder: Holder, size: int) -> str:
     return f"{holder.label} ({format_size(size)}{made})"
 
 
-def _request_too_large(finding: Finding, facts: TensorFacts) -> list[Finding]:
+def _request_too_large(
+    finding: Finding, facts: TensorFacts, patterns: list[Finding]
+) -> list[Finding]:
     mistake = accidental_broadcast(facts.statement, facts.failure.requested)
-    batches = [f for f in find_patterns(facts) if f.code in ("whole-data-set", "batch-too-large")]
+    batches = [f for f in patterns if not f.remedies[0].action][:1]
     if specific := [mistake] if mistake else batches:
         return [*specific, replace(finding, remedies=())]
     shapes = in_words(f"`{operand.name}` `{operand.shape}`" for operand in facts.statement.operands)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from nbmem.diagnosis.doctor.ram_rules import shm_remedies
 from nbmem.diagnosis.from_log.explanation import explain_message
 from nbmem.diagnosis.from_log.host import host_finding
+from nbmem.diagnosis.oom.costly_calls import costly_call
 from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
+from nbmem.diagnosis.oom.setup import Setup
 from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge
 from nbmem.model.explanation import Division, Explanation
 from nbmem.model.findings import Finding, Remedy
@@ -31,6 +33,7 @@ class HostFacts:
     idle: Sequence[Idle] = ()
     largest: Sequence[Holder] = ()
     held_by_error: int = 0
+    setup: Sequence[str] = ()
 
     @property
     def is_guards(self) -> bool:
@@ -90,18 +93,23 @@ def _figures(facts: HostFacts) -> tuple[str, ...]:
 
 def _findings(facts: HostFacts) -> tuple[Finding, ...]:
     statement, requested = facts.statement, facts.requested
+    setup = Setup.of([statement.text, *facts.setup])
     mistake = (
         (facts.merge and exploding_merge(facts.merge, statement, requested))
         or accidental_broadcast(statement, requested)
-        or dense_one_hot(statement, facts.message.array, requested)
+        or dense_one_hot(statement, setup, facts.message.array, requested)
     )
     if mistake:
         return (mistake,)
+    costly = costly_call(statement, setup, facts.ram.available + facts.held_by_error)
     if requested and requested > facts.ram.limit:
-        return (_larger_than_ram(facts),)
+        return (*filter(None, [costly]), _larger_than_ram(facts))
     least = max(_NOTABLE, facts.ram.used // 10)
     idle = sorted(facts.idle, key=lambda part: part.size, reverse=True)
     findings = [idle_finding(part, facts.shortfall) for part in idle if part.size >= least]
+    if costly:
+        is_freeing_enough = findings and facts.shortfall and idle[0].size >= facts.shortfall
+        findings.insert(len(findings) if is_freeing_enough else 0, costly)
     # The guard says for itself what grew.
     return tuple(findings if facts.is_guards and not requested else [*findings, _no_room(facts)])
 

@@ -10,8 +10,11 @@ from nbmem.model.sizes import format_size
 _NAMED = 5
 
 
-def idle_finding(idle: Idle, shortfall: int | None) -> Finding:
+def idle_finding(idle: Idle, shortfall: int | None, deficit: int = 0) -> Finding:
+    """`deficit` is what the whole step lacks, where `shortfall` is what one request does."""
     size, fit = format_size(idle.size), _verdict(idle.size, shortfall)
+    if (shortfall or 0) <= idle.size < deficit:
+        fit = (f"That alone is not enough: the whole step is about {format_size(deficit)} short.",)
     names = in_words(map(as_label, idle.names), _NAMED)
     is_one = len(idle.names) == 1
     if idle.sort == "error":
@@ -54,8 +57,8 @@ def freeing_verdict(idle: Sequence[Idle], shortfall: int | None) -> tuple[str, .
 
 
 def release_this_error(size: int) -> Remedy:
-    text = "Before any retry, release this error's local variables, which IPython keeps."
-    return Remedy(text, None, size, "`%debug` loses its locals", "free", follows=True)
+    text = "Release this error's local variables now; a rerun of the cell does so too."
+    return Remedy(text, None, size, "`%debug` loses its locals", "free")
 
 
 def _verdict(size: int, shortfall: int | None) -> tuple[str, ...]:

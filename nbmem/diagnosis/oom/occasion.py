@@ -20,12 +20,8 @@ def not_about_memory(error_type: str) -> Explanation:
 
 
 def as_repeat(new: Explanation, last: Explanation) -> Explanation:
-    """A rerun's is brief, unless it has more news than the last error being in the way."""
-    codes = {finding.code for finding in new.findings}
-    news = codes - {finding.code for finding in last.findings}
-    if news - {"earlier-error"} or (new.kind, new.causes[:1]) != (last.kind, last.causes[:1]):
+    """A rerun's is brief, unless it has news."""
+    news = {finding.code for finding in new.findings} - {finding.code for finding in last.findings}
+    if news or (new.kind, new.causes[:1]) != (last.kind, last.causes[:1]):
         return new
-    # Such a rerun fails sooner, before what caused the first error shows.
-    hidden = [f for f in last.findings if f.code not in codes] if "earlier-error" in codes else []
-    findings = (*new.findings[:-1], *hidden, *new.findings[-1:])
-    return replace(new, findings=findings, repeats=last.repeats + 1)
+    return replace(new, repeats=last.repeats + 1)

@@ -1,25 +1,31 @@
 """The user's own statements, changed so that they can be pasted back. None where that is unsafe."""
 
 import ast
+import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from nbmem.model.findings import Remedy
-from nbmem.model.oom import Batch
+from nbmem.model.findings import Draft, Edit, Remedy
 
-_LONGEST = 400
+_LONGEST = 4000
 
 
 def edit(
     text: str, old: str | None, new: str | None, returns: int | None, cost: str | None = None
 ) -> Remedy:
     """Returns a remedy that replaces a statement. The kernel then finds its cell."""
-    return Remedy(text, new or None, returns, cost, replaces=old if new else None)
+    return draft(text, [Edit(old, new)] if old and new else [], returns, cost)
+
+
+def draft(text: str, edits: Sequence[Edit], returns: int | None, cost: str | None = None) -> Remedy:
+    if not edits:
+        return Remedy(text, None, returns, cost)
+    return Draft(text, None, returns, cost, edits=tuple(edits))
 
 
 def with_call_on_stored_value(statement: str, call: str) -> str | None:
     """`losses.append(loss)` to `losses.append(loss.item())`, and likewise for `=` and `+=`."""
-    match _parse(statement):
+    match parse(statement):
         case ast.Expr(value=ast.Call(args=[value])):
             pass
         case ast.Assign(targets=[target], value=ast.BinOp(left=left, right=value)) if ast.unparse(
@@ -35,27 +41,35 @@ def with_call_on_stored_value(statement: str, call: str) -> str | None:
 
 
 def without_gradients(statement: str) -> str | None:
-    if _parse(statement) is None:
-        return None
-    return "with torch.no_grad():\n" + textwrap.indent(statement, "    ")
+    return within("torch.no_grad()", statement)
 
 
-def in_chunks(statement: str, batch: Batch, rows: int) -> str | None:
-    """`y = model(X)` to the same over slices of `X`, joined."""
-    if not batch.call or not batch.argument or statement.count(batch.call) != 1:
+def within(manager: str, statement: str) -> str | None:
+    if parse(statement) is None:
         return None
-    sliced = with_suffix(batch.call, batch.argument, f"[start : start + {rows}]")
-    if sliced is None:
-        return None
-    part = sliced if batch.is_result_used else f"{sliced}.cpu()"
-    loop = f"for start in range(0, len({batch.argument}), {rows})"
-    joined = f"torch.cat([\n    {part}\n    {loop}\n])"
-    return without_gradients(statement.replace(batch.call, joined))
+    return f"with {manager}:\n" + textwrap.indent(statement, "    ")
+
+
+def with_inputs_sliced(call: str, arguments: Sequence[str], index: str) -> str | None:
+    """`model(x, **rest)` to the same over `x[index]`, and over that part of each of `rest`."""
+    sliced: str | None = call
+    for argument in dict.fromkeys(arguments):
+        name = argument.removeprefix("**")
+        each = f"v[{index}]" + " if v.ndim > 1 else v" * ("," in index)
+        new = (
+            f"{name}[{index}]" if name == argument else f"{{k: {each} for k, v in {name}.items()}}"
+        )
+        sliced = sliced and _with_reads_changed(sliced, name, lambda _, new=new: new)  # type: ignore[misc]
+    return sliced if arguments else None
 
 
 def with_suffix(statement: str, path: str, suffix: str) -> str | None:
     """Returns the statement with `suffix` after each place where `path` is read."""
-    tree = _parse(statement)
+    return _with_reads_changed(statement, path, lambda text: text + suffix)
+
+
+def _with_reads_changed(statement: str, path: str, change: Callable[[str], str]) -> str | None:
+    tree = parse(statement)
     reads = [
         node
         for node in (ast.walk(tree) if tree else ())
@@ -63,16 +77,14 @@ def with_suffix(statement: str, path: str, suffix: str) -> str | None:
         and isinstance(node.ctx, ast.Load)
         and ast.unparse(node) == path
     ]
-    for node in sorted(reads, key=lambda node: (node.lineno, node.col_offset), reverse=True):
-        statement = _changed(statement, node, lambda text: text + suffix)
-    return statement if reads else None
+    return _all_changed(statement, reads, change)
 
 
-def with_call_on_right_table(statement: str, call: str) -> str | None:
+def with_call_on_right_table(statement: str, method: str, call: str) -> str | None:
     """`a.merge(b, on="k")` to `a.merge(b.drop_duplicates(["k"]), on="k")`."""
-    tree = _parse(statement)
+    tree = parse(statement)
     calls = [node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call)]
-    merges = [node for node in calls if ast.unparse(node.func).rpartition(".")[2] == "merge"]
+    merges = [node for node in calls if ast.unparse(node.func).rpartition(".")[2] == method]
     if len(merges) != 1:
         return None
     is_function = ast.unparse(merges[0].func) in ("merge", "pd.merge", "pandas.merge")
@@ -83,60 +95,107 @@ def with_call_on_right_table(statement: str, call: str) -> str | None:
     return None
 
 
-def with_keyword(statement: str, function: str, keyword: str) -> str | None:
-    call = _call_of(statement, function)
-    if (
-        call is None
-        or not call.args
-        or any(k.arg and keyword.startswith(k.arg) for k in call.keywords)
-    ):
-        return None
-    last = max(
-        [*call.args, *(k.value for k in call.keywords)], key=lambda n: (n.lineno, n.col_offset)
-    )
-    return _changed(statement, last, lambda text: f"{text}, {keyword}")
+def with_keywords(
+    statement: str, function: str, keywords: Mapping[str, object], spread: Mapping[str, str] = {}
+) -> str | None:
+    """Sets keywords in the first call whose name matches the pattern `function`.
+
+    `spread` names, for a keyword, a dictionary that has it and that may be passed with `**`.
+    """
+    for name, value in keywords.items():
+        if (call := call_of(statement, function)) is None:
+            return None
+        given = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+        arguments: list[ast.expr | ast.keyword] = [
+            *call.args,
+            *(keyword for keyword in call.keywords if keyword.arg),
+        ]
+        if given:
+            statement = _changed(statement, given, lambda _, value=value: str(value))  # type: ignore[misc]
+        elif name in spread and (
+            overridden := _overridden(statement, call, spread[name], name, value)
+        ):
+            statement = overridden
+        elif arguments:
+            last = max(arguments, key=lambda node: (node.lineno, node.col_offset))
+            line = statement.splitlines()[last.lineno - 1]
+            is_alone = last.lineno > call.lineno and not line[: last.col_offset].strip()
+            gap = "\n" + line[: last.col_offset] if is_alone else " "
+            statement = _changed(statement, last, f"{{}},{gap}{_escaped(name, value)}".format)
+        else:
+            head, rest = _source(statement, call.func), ", " * bool(call.keywords)
+            new = f"{head}({name}={value}{rest}{_source(statement, call)[len(head) + 1 :]}"
+            statement = _changed(statement, call, lambda _, new=new: new)  # type: ignore[misc]
+    return statement
 
 
-def with_argument(statement: str, keyword: str, value: str) -> str | None:
-    """Returns the statement with another value for a keyword that it already has."""
-    tree = _parse(statement)
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.keyword) and node.arg == keyword:
-            return _changed(statement, node.value, lambda _: value)
+def _overridden(statement: str, call: ast.Call, holder: str, key: str, value: object) -> str | None:
+    for mapping in (keyword.value for keyword in call.keywords if not keyword.arg):
+        if re.search(rf"\b{holder}\b", ast.unparse(mapping)):
+            return _changed(statement, mapping, lambda text: f'{{**{text}, "{key}": {value}}}')
     return None
 
 
-def with_number(statement: str, old: int, new: int) -> str | None:
-    """`train(64)` to `train(16)`, if the number stands there only once."""
-    tree = _parse(statement)
-    constants = (n for n in (ast.walk(tree) if tree else ()) if isinstance(n, ast.Constant))
-    places = [node for node in constants if node.value == old]
-    return _changed(statement, places[0], lambda _: str(new)) if len(places) == 1 else None
+def _escaped(name: str, value: object) -> str:
+    return f"{name}={value}".replace("{", "{{").replace("}", "}}")
+
+
+def with_numbers(
+    statement: str, find: Callable[[ast.AST], Iterable[ast.expr]], old: int, new: int
+) -> str | None:
+    """Changes the number wherever `find` points at it."""
+    tree = parse(statement)
+    found = (part for node in (ast.walk(tree) if tree else ()) for part in find(node))
+    places = {part for part in found if isinstance(part, ast.Constant) and part.value == old}
+    return _all_changed(statement, places, lambda _: str(new))
+
+
+def with_call_replaced(statement: str, function: str, change: Callable[[str], str]) -> str | None:
+    call = call_of(statement, function)
+    return _changed(statement, call, change) if call else None
 
 
 def with_call_before(statement: str, methods: tuple[str, ...], call: str) -> str | None:
     """`Net().cuda()` to `Net().half().cuda()`."""
     for method in methods:
-        if (found := _call_of(statement, method)) and isinstance(found.func, ast.Attribute):
+        if (found := call_of(statement, method)) and isinstance(found.func, ast.Attribute):
             return _changed(statement, found.func.value, lambda text: text + call)
     return None
 
 
-def _call_of(statement: str, name: str) -> ast.Call | None:
-    tree = _parse(statement)
+def call_of(statement: str, pattern: str) -> ast.Call | None:
+    tree = parse(statement)
     calls = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call))
-    return next((call for call in calls if ast.unparse(call.func).rpartition(".")[2] == name), None)
+    return next((call for call in calls if re.fullmatch(pattern, last_name(call.func))), None)
 
 
-def _parse(statement: str) -> ast.stmt | None:
+def last_name(node: ast.expr) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def parse(statement: str) -> ast.stmt | None:
+    """The header of a loop or a function counts as a statement."""
     try:
-        body = ast.parse(statement).body if len(statement) <= _LONGEST else []
+        body = ast.parse(statement[:_LONGEST] + " ..." * statement.endswith(":")).body
     except SyntaxError:
         return None
-    return body[0] if len(body) == 1 else None
+    return body[0] if len(body) == 1 and len(statement) <= _LONGEST else None
 
 
-def _changed(statement: str, node: ast.expr, change: Callable[[str], str]) -> str:
+def _source(statement: str, node: ast.expr) -> str:
+    return ast.get_source_segment(statement, node) or ""
+
+
+def _all_changed(
+    statement: str, nodes: Iterable[ast.expr], change: Callable[[str], str]
+) -> str | None:
+    backwards = sorted(nodes, key=lambda node: (node.lineno, node.col_offset), reverse=True)
+    for node in backwards:
+        statement = _changed(statement, node, change)
+    return statement if backwards else None
+
+
+def _changed(statement: str, node: ast.expr | ast.keyword, change: Callable[[str], str]) -> str:
     """Keeps the user's own spelling of the rest. Columns count the bytes of UTF-8."""
     lines = statement.encode().splitlines(keepends=True)
     start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset

@@ -3,6 +3,7 @@
 import re
 
 from nbmem.diagnosis.oom import rewrites
+from nbmem.diagnosis.oom.setup import Setup
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import as_label
 from nbmem.model.message import Array
@@ -32,22 +33,27 @@ def accidental_broadcast(statement: Statement, requested: int | None) -> Finding
 
 
 def dense_one_hot(
-    statement: Statement, array: Array | None, requested: int | None
+    statement: Statement, setup: Setup, array: Array | None, requested: int | None
 ) -> Finding | None:
     callees = " ".join(statement.callees)
     size = ""
     if array and len(array.shape) == 2:
         size = f" It has {array.shape[0]:,} × {array.shape[1]:,} cells."
-    if "toarray" in callees or "todense" in callees:
+    is_encoder = "OneHotEncoder" in statement.classes
+    if not is_encoder and ("toarray" in callees or "todense" in callees):
         code = re.sub(r"\.to(array|dense)\(\)", "", statement.text)
         is_changed = code != statement.text
         text = "Keep it sparse; scikit-learn and XGBoost accept that."
         remedy = rewrites.edit(text, statement.text, code if is_changed else None, requested)
         title, evidence = "A sparse matrix is being made dense", f"Every zero takes room too.{size}"
-    elif _is_one_hot(statement):
-        sparse = rewrites.with_keyword(statement.text, "get_dummies", "sparse=True")
+    elif is_encoder or _is_one_hot(statement):
+        sparse = (
+            setup.with_keywords("OneHotEncoder", sparse_output=True)
+            if is_encoder
+            else setup.with_keywords("get_dummies", sparse=True)
+        )
         text = "Keep it sparse." if sparse else "Keep the integer codes, or use a sparse matrix."
-        remedy = rewrites.edit(text, statement.text, sparse, requested)
+        remedy = rewrites.draft(text, sparse.edits if sparse else (), requested)
         title = "A dense one-hot array is nearly all zeros"
         evidence = (
             f"Each distinct value gets a column; one with IDs or free text has thousands.{size}"
@@ -83,8 +89,13 @@ def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -
         key, on_left, on_right = merge.commonest
         evidence += f" The key {as_label(key)} alone is in {about}{on_left:,} and "
         evidence += f"{on_right:,} of them."
-    unique = f".drop_duplicates({list(merge.keys)!r})"
-    code = rewrites.with_call_on_right_table(statement.text, unique) if merge.keys else None
+    method, unique, check = (
+        ("join", "unique", "m:1")
+        if merge.is_polars
+        else ("merge", "drop_duplicates", "many_to_one")
+    )
+    call = f".{unique}({list(merge.keys)!r}{', keep=' + repr('first') if merge.is_polars else ''})"
+    code = rewrites.with_call_on_right_table(statement.text, method, call) if merge.keys else None
     remedies = (
         rewrites.edit(
             "If each row should find one match, merge with one row for each key.",
@@ -93,6 +104,6 @@ def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -
             requested,
             "keeps each key's first row only",
         ),
-        Remedy("`validate='many_to_one'` makes such a merge fail at once."),
+        Remedy(f"`validate='{check}'` makes such a merge fail at once."),
     )
     return Finding("exploding-merge", title, (evidence,), remedies, "error")

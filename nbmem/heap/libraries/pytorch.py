@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from nbmem.heap.parts import Buffer, TypeReader
@@ -73,9 +73,11 @@ def graph_of(tensor: object) -> Any:
 
 def count_terms(tensor: object) -> int:
     """How many values with a graph were added up to make it."""
-    node, terms = graph_of(tensor), 0
-    while class_name(type(node)).startswith("AddBackward") and terms < _MOST_TERMS:
-        node, terms = node.next_functions[0][0], terms + 1
+    pending, terms = [graph_of(tensor)], 0
+    while pending and terms < _MOST_TERMS:
+        if class_name(type(node := pending.pop())).startswith("AddBackward"):
+            pending += [following for following, _ in node.next_functions]
+            terms += 1
     return terms
 
 
@@ -95,19 +97,28 @@ def _tensor(tensor: object) -> list[Any]:
 
 
 def _graph_node(node: object) -> list[Any]:
+    found, saved = _node_parts(node)
+    for item in saved:
+        found += _buffers(item, "saved") if is_a(item, _Tensor) else [item]
+    return found
+
+
+def _node_parts(node: object) -> tuple[list[Any], list[Any]]:
+    """Returns the nodes that follow it, and what it has saved."""
     native = next(base for base in mro(type(node)) if "next_functions" in class_dict(base))
-    found = [following for following, _ in class_dict(native)["next_functions"].__get__(node)]
+    following = [other for other, _ in class_dict(native)["next_functions"].__get__(node)]
+    found = []
     for name, descriptor in _saved_slots(native):
         try:
             saved = descriptor.__get__(node)
             if name == "variable":
-                found.append(saved)
+                following.append(saved)
             else:
                 for slot in saved if type(saved) is tuple else [saved]:
-                    found += _saved_tensor(slot)
+                    found += [slot.data, slot.unpack_hook]
         except (RuntimeError, AttributeError):  # released by `backward`, or an older PyTorch
             continue
-    return found
+    return following, found
 
 
 @functools.cache
@@ -154,6 +165,55 @@ class ParameterSizes(NamedTuple):
     total: int
     trainable: int
     is_half: bool
+    gradients: int
+    on_cpu: int
+
+
+class TensorFacts(NamedTuple):
+    elements: int
+    size: int
+    is_float: bool
+    is_on_gpu: bool
+
+
+class GraphSummary(NamedTuple):
+    parameters: set[int]
+    """The ids of those that it has used."""
+    saved: int
+    """The bytes that it keeps on a GPU, other than those parameters."""
+
+
+@_without_overrides
+def facts_of(tensor: object) -> TensorFacts:
+    is_on_gpu = _get(tensor, "device").type not in ("cpu", "meta")
+    is_float = _get(tensor, "dtype").is_floating_point
+    return TensorFacts(_Tensor.numel(tensor), _bulk(tensor), is_float, is_on_gpu)
+
+
+def summarise_graph(tensors: Iterable[object], model: object, skipped: int | None) -> GraphSummary:
+    """Follows the graphs of these tensors. Saved ones with `skipped` columns are left out."""
+    with _torch._C.DisableTorchFunction(), _torch._C._DisableTorchDispatch():
+        weights = {b.address: id(p) for p in parameters_of(model) for b in _buffers(p, "weights")}
+        pending = [node for node in map(graph_of, tensors) if node is not None]
+        seen, used, sizes = {id(node): node for node in pending}, set(), {}
+        while pending and len(seen) < _MOST_TERMS:
+            following, saved = _node_parts(pending.pop())
+            for node in following:
+                if is_a(node, _Tensor):
+                    used.add(id(node))
+                elif node is not None and id(node) not in seen:
+                    pending.append(seen.setdefault(id(node), node))
+            for tensor in (item for item in saved if is_a(item, _Tensor)):
+                for buffer in _buffers(tensor, "saved"):
+                    if buffer.address in weights:
+                        used.add(weights[buffer.address])
+                    elif buffer.place != RAM and _shape(tensor)[-1:] != (skipped,):
+                        sizes[buffer.address] = buffer.size
+        return GraphSummary(used & set(weights.values()), sum(sizes.values()))
+
+
+def own_parameters(module: object) -> list[object]:
+    return list(_tensors_in(instance_dict(module).get("_parameters")))
 
 
 def modules_of(module: object) -> list[object]:
@@ -174,14 +234,26 @@ def parameters_of(module: object) -> list[Any]:
 
 @_without_overrides
 def parameter_sizes(module: object) -> ParameterSizes:
-    """Returns a model's parameter bytes; zero if it is offloaded or spread over several GPUs."""
+    """Returns a model's parameter bytes; zero if it is spread over several GPUs."""
     parameters = parameters_of(module)
     devices = {str(_get(parameter, "device")) for parameter in parameters} - {"cpu"}
-    if len(devices) > 1 or "meta" in devices:
+    if len(devices) > 1:
         parameters = []
     total = sum(map(_bulk, parameters))
     trainable = sum(_bulk(p) for p in parameters if _get(p, "requires_grad"))
-    return ParameterSizes(total, trainable, total < 3 * sum(map(_Tensor.numel, parameters)))
+    gradients = (_get(p, "grad") for p in parameters if _get(p, "is_leaf"))
+    return ParameterSizes(
+        total=total,
+        trainable=trainable,
+        is_half=total < 3 * sum(map(_Tensor.numel, parameters)),
+        gradients=sum(_bulk(gradient) for gradient in gradients if gradient is not None),
+        on_cpu=sum(_bulk(p) for p in parameters if _get(p, "device").type in ("cpu", "meta")),
+    )
+
+
+@_without_overrides
+def state_size(optimizer: object) -> int:
+    return sum(map(_bulk, _tensors_in(*dict.values(instance_dict(optimizer)["state"]))))
 
 
 def _describe_module(module: object) -> str:

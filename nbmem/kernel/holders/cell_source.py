@@ -43,6 +43,8 @@ def try_parse(source: str) -> ast.Module | None:
         for transform in (str, TransformerManager().transform_cell):
             with contextlib.suppress(SyntaxError, ValueError, RuntimeError, MemoryError):
                 tree = ast.parse(text := transform(source))
+                if transform is not str:  # it drops blank lines at the top
+                    ast.increment_lineno(tree, source[: -len(source.lstrip())].count("\n"))
                 return _MagicExpander().visit(tree) if "get_ipython()" in text else tree
     return None
 

@@ -48,7 +48,12 @@ class HolderState:
     def note_error(self, execution_count: int | None) -> None:
         earlier = list(self._error_cells.values())
         self._error_cells = {id(vars(sys).get("last_value")): execution_count}
-        self.before_error = (earlier[0], self.ledger) if earlier and self.ledger else None
+        self.before_error = (earlier[0], self.ledger) if any(earlier) and self.ledger else None
+
+    def note_release(self) -> None:
+        """The last walk saw locals that are now gone."""
+        self.errors_cleared += 1
+        self._error_cells = dict.fromkeys(self._error_cells)
 
     def cell_of_error(self, error: BaseException) -> int | None:
         return self._error_cells.get(id(error))

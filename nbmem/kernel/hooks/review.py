@@ -18,6 +18,7 @@ from nbmem.model.sizes import MIB
 
 if TYPE_CHECKING:
     from nbmem.kernel.holders.deletions import Deletion
+    from nbmem.kernel.hooks.retries import Retry
     from nbmem.model.explanation import Explanation
     from nbmem.model.holders import Growth
 
@@ -27,6 +28,7 @@ _MAX_STREAKS = 200
 _FLAGGING = FaultBoundary("flagging a cell")
 _WALKING = FaultBoundary("looking for what holds memory")
 _EXPLAINING = FaultBoundary("explaining an error")
+_RELEASING = FaultBoundary("releasing the last error")
 _SHOWING = FaultBoundary("showing a result")
 
 
@@ -58,6 +60,13 @@ class Review:
         self._workers = 0
         self._deletion: Deletion | None = None
         self._blamed: tuple[Growth, ...] | None = None
+        self.retry: Retry | None = None
+
+    def prepare_retry(self, cell_id: str | None, source: str) -> None:
+        with _RELEASING:
+            retry, self.retry = self.retry, None
+            if retry and self._session.settings.release_on_rerun:
+                self.retry = None if retry.before(cell_id, source) else retry
 
     def foresee_deletions(self, source: str) -> None:
         if _MAY_DELETE.search(source):
@@ -202,6 +211,9 @@ class Review:
                 explanation = explain_stop(alarm, record, line, culprits, explanation, module)
                 freeing.release_frames(error)
         if explanation:
+            from nbmem.kernel.hooks.retries import Retry
+
+            self.retry = Retry(self._session, record, explanation)
             self._session.last_explanation = explanation
             self._session.publish("explanation", explanation)
         return explanation

@@ -138,6 +138,8 @@ class Tracker:
             # `shell.execution_count` is already one ahead here on IPython 9.
             count = self._next_count if info.store_history else None
             cell = count, front_end.cell_id(self._shell, info), source, time.time()
+            if self._review.retry:
+                self._review.prepare_retry(cell[1], source)
             span = self._session.meter.begin()
             self.open_cell = OpenCell(cell, source, span, id(vars(sys).get("last_value")))
             self.guard.arm(_shortened(cell, protocol.MAX_SOURCE), source, span)

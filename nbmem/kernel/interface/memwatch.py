@@ -117,6 +117,7 @@ def watch_rest_of_cell(session: Session, line: str) -> None:
         raise BadInput("a cell takes one %%memwatch; give it all the options")
     open_cell.memwatch = memwatch
     memwatch.start(open_cell.source)
+    session.meter.make_exact(open_cell.span)
 
 
 def watch_statement(

@@ -1,6 +1,6 @@
 """A span's GPU figures, from the readings at its two ends and the samples between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ def gpu_uses(
     end: GpuReadings,
     pool_peaks: Mapping[PoolKey, int],
     process_peaks: Mapping[int, int],
+    exact: Collection[PoolKey] = (),
 ) -> tuple[GpuUse, ...]:
     earlier = {pool_key(pool): pool for pool in start.pools}
     grouped = pools_by_index(end.pools, end.cards)
@@ -41,7 +42,7 @@ def gpu_uses(
         before: int | None
         peak: int | None
         if pools := grouped.get(gpu.index):
-            courses = [_course(earlier.get(pool_key(p)), p, pool_peaks) for p in pools]
+            courses = [_course(earlier.get(pool_key(p)), p, pool_peaks, exact) for p in pools]
             before, _, peak, is_exact = _together(courses)
         else:
             before = next((card.process for card in start.cards if card.index == gpu.index), None)
@@ -54,7 +55,12 @@ def gpu_uses(
     return tuple(uses)
 
 
-def _course(start: PoolReading | None, end: PoolReading, peaks: Mapping[PoolKey, int]) -> _PoolUse:
+def _course(
+    start: PoolReading | None,
+    end: PoolReading,
+    peaks: Mapping[PoolKey, int],
+    exact: Collection[PoolKey],
+) -> _PoolUse:
     start = start or PoolReading(end.framework, end.device, 0, 0, 0, 0)
     peak = max(start.allocated, end.allocated, peaks.get(pool_key(end), 0))
     is_exact = False
@@ -64,6 +70,8 @@ def _course(start: PoolReading | None, end: PoolReading, peaks: Mapping[PoolKey,
     if start.ever_allocated is not None and end.ever_allocated is not None:
         ceiling = start.allocated + end.ever_allocated - start.ever_allocated
         is_exact = is_exact or peak == ceiling
+    # Nothing can have been above a counter that stood still.
+    is_exact = is_exact or pool_key(end) in exact or start.peak == end.peak == peak
     return _PoolUse(start.allocated, end.allocated, peak, is_exact)
 
 

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbmem import faults, frameworks
 from nbmem.kernel.measuring.gpu_use import GpuReadings, PoolKey, gpu_uses, pool_key
@@ -15,6 +15,9 @@ from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.readings import ProcessMemory
 from nbmem.system.backends import backend
 from nbmem.watchdog import protocol
+
+if TYPE_CHECKING:
+    from nbmem.frameworks.pytorch_history import ExactPeaks
 
 _HOOK_PATIENCE = 0.04
 _BRIEF_SECONDS = 0.01
@@ -32,6 +35,7 @@ class Span:
     is_peak_restarted: bool
     peak: int = 0
     pool_peaks: dict[PoolKey, int] = field(default_factory=dict)
+    exact_peaks: "ExactPeaks | None" = None
 
 
 class SpanMeter:
@@ -40,6 +44,8 @@ class SpanMeter:
         """The bytes that imports have taken so far."""
         self.passing_files = 0
         """Of the last span's peak, the mapped files that were unmapped before its end."""
+        self.is_always_exact = False
+        """Every span gets exact GPU peaks."""
         self._link = link
         self._settings = settings
         self._process = backend.open_process(os.getpid())
@@ -47,6 +53,7 @@ class SpanMeter:
         self._spans: list[Span] = []
         self._sent_pools: tuple[PoolReading, ...] = ()
         self._sampler: threading.Thread | None = None
+        self._history_lock = threading.Lock()
         self._last_end = 0.0
         self._last_gpu_uses: tuple[object, tuple[GpuUse, ...]] = (None, ())
 
@@ -84,7 +91,19 @@ class SpanMeter:
         if (cards or pools) and self._sampler is None:
             self._sampler = threading.Thread(target=self._sample_pools, name="nbmem", daemon=True)
             self._sampler.start()
+        if self.is_always_exact:
+            self.make_exact(span)
         return span
+
+    def make_exact(self, span: Span) -> None:
+        """Follows the allocator's history, on the GPUs whose counter may not rise."""
+        in_pytorch = (pool for pool in span.pools if pool_key(pool)[:2] == ("pytorch", "cuda"))
+        hidden = [pool.device.ordinal for pool in in_pytorch if (pool.peak or 0) > pool.allocated]
+        if hidden and not span.exact_peaks:
+            with faults.FaultBoundary("following the GPU's allocator"):
+                from nbmem.frameworks.pytorch_history import ExactPeaks
+
+                span.exact_peaks = ExactPeaks(hidden)
 
     def end(self, span: Span, timeline: bool = False) -> Measurement:
         self._last_end = now = time.monotonic()
@@ -93,6 +112,7 @@ class SpanMeter:
             self._note_peak(after)
         finally:
             self._spans.remove(span)
+        exact = self._end_exact_peaks(span) if span.exact_peaks else ()
         pools, seconds = self.read_pools(), now - span.since
         # A brief cell that mapped nothing cannot have changed what only the watchdog sees.
         is_inert = seconds < _BRIEF_SECONDS and after.virtual == before.virtual
@@ -112,7 +132,9 @@ class SpanMeter:
         gpus: tuple[GpuUse, ...] = ()
         if cards or pools:
             ends = GpuReadings(span.cards, span.pools), GpuReadings(cards, pools)
-            gpus = self._gpu_uses(*ends, span.pool_peaks, answer.process_peaks if answer else {})
+            gpus = self._gpu_uses(
+                *ends, span.pool_peaks, answer.process_peaks if answer else {}, exact
+            )
         points = _timeline(answer, seconds, tree_before, tree_after) if timeline else ()
         ram = before.resident, after.resident, peak, is_exact, imports, files
         return seconds, ram, tree_peak, gpus, points
@@ -126,6 +148,8 @@ class SpanMeter:
         return pools
 
     def discard(self, span: Span) -> None:
+        if span.exact_peaks:
+            span.exact_peaks.stop()
         self._spans.remove(span)
 
     def on_new_watchdog(self) -> None:
@@ -133,6 +157,20 @@ class SpanMeter:
 
     def close(self) -> None:
         self._process.close()
+
+    def _end_exact_peaks(self, span: Span) -> tuple[PoolKey, ...]:
+        with faults.FaultBoundary("following the GPU's allocator"), self._history_lock:
+            history, span.exact_peaks = span.exact_peaks, None
+            assert history
+            try:
+                history.read()
+            finally:
+                history.stop()
+            for ordinal, peak in history.peaks.items():
+                key = "pytorch", "cuda", ordinal
+                span.pool_peaks[key] = max(peak, span.pool_peaks.get(key, 0))
+            return tuple(("pytorch", "cuda", ordinal) for ordinal in history.exact)
+        return ()
 
     def _gpu_uses(self, *readings: Any) -> tuple[GpuUse, ...]:
         """Returns each GPU's use by the cell, reusing the last cell's where nothing changed."""
@@ -155,6 +193,9 @@ class SpanMeter:
                         for span in spans:
                             key = pool_key(pool)
                             span.pool_peaks[key] = max(pool.allocated, span.pool_peaks.get(key, 0))
+                    with self._history_lock:
+                        for history in filter(None, (span.exact_peaks for span in spans)):
+                            history.poll()
         self._sampler = None
 
 

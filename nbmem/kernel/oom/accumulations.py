@@ -3,9 +3,11 @@
 import ast
 import collections
 import itertools
+import math
+import operator
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,14 +16,22 @@ from nbmem.heap.describe import first_members, length_of
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.safe_inspect import attributes, is_a, module_of
 from nbmem.kernel.holders import cell_source
-from nbmem.kernel.oom.failing_code import FailingCode, shape_of
+from nbmem.kernel.oom.failing_code import FailingCode, Site, shape_of
 from nbmem.kernel.oom.models import is_model
+from nbmem.kernel.oom.stacks import items_in
 from nbmem.model.oom import Kept, KeptSort
 from nbmem.model.tally import Tally, Use
 
 _LOOKED_AT = 30
 _DEPTH = 3
 _MOST_OBJECTS = 5_000
+_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: operator.pow,
+}
 _USES: dict[KeptSort, tuple[Use, ...]] = {
     "graphs": ("activations", "saved"),
     "sum": ("activations", "saved"),
@@ -40,14 +50,23 @@ class Accumulation(NamedTuple):
 
 
 def find_accumulations(
-    code: FailingCode, variables: Iterable[tuple[str, object]], inputs: Sequence[str]
+    code: FailingCode,
+    variables: Iterable[tuple[str, object]],
+    inputs: Sequence[str],
+    read: set[str],
 ) -> list[Accumulation]:
-    """Finds containers that keep graphs anywhere, or that the failing code fills."""
+    """Finds containers that keep graphs anywhere, or that the failing code fills.
+
+    `read` are the variables that the cell reads without having assigned them.
+    """
     failing = list(dict.fromkeys(site.source for site in code.user_sites))
     starts = [(name, value, "") for name, value in variables]
+    turns = _turns(code)
     for site in code.user_sites:
         if not is_model(site.local_names.get("self")):  # a model's own lists are its activations
             starts += [(name, value, site.function) for name, value in site.local_names.items()]
+        elif site.function != "forward":
+            starts.append(("self", site.local_names["self"], site.function))
     found: dict[int, Accumulation] = {}
     for path, value, function in itertools.islice(_reachable(starts), _MOST_OBJECTS):
         if id(value) in found or (contents := _contents(value)) is None:
@@ -60,10 +79,46 @@ def find_accumulations(
             is_direct = is_model(example) or shape_of(example) is not None
             is_scalar = shape_of(example) in ((), (1,))
             filled_by = filler if is_direct else None
-            kept = Kept(label, members, count, 0, is_scalar, filled_by)
             root = "" if function else re.split(r"\W", path)[0]
-            found[id(value)] = Accumulation(replace(kept, is_local=bool(function)), root, id(value))
+            kept = Kept(
+                name=label,
+                members=members,
+                count=count,
+                size=0,
+                is_scalar=is_scalar,
+                filled_by=filled_by,
+                is_local=bool(function),
+                is_made_anew=root not in read,
+                container="dict" if is_a(value, dict) else "list" if is_a(value, list) else "other",
+                own_size=count * pytorch.facts_of(example).size if shape_of(example) else None,
+                turns=turns,
+            )
+            found[id(value)] = Accumulation(kept, root, id(value))
     return list(found.values())
+
+
+def _turns(code: FailingCode) -> int | None:
+    """Returns how often the body of the failing loops would have run, where that can be told."""
+    counts = [_length(site, loop) for site in code.user_sites for loop in site.loops]
+    return math.prod(filter(None, counts)) if counts and all(counts) else None
+
+
+def _length(site: Site, node: ast.AST) -> int | None:
+    match node:
+        case ast.For(iter=inner) | ast.Call(ast.Name("enumerate" | "tqdm" | "len"), [inner, *_]):
+            return _length(site, inner)
+        case ast.Call(ast.Name("range"), arguments):
+            numbers = [_length(site, argument) for argument in arguments]
+            known = [number for number in numbers if number is not None]
+            return len(range(*known)) if known == numbers and known[2:] != [0] else None
+        case ast.Constant(int(number)):
+            return number
+        case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:
+            one, other = _length(site, left), _length(site, right)
+            return _ARITHMETIC[type(operation)](one, other) if one and other else None
+        case ast.Name() | ast.Attribute():
+            return value if type(value := site.look_up(node)) is int else items_in(value)
+    return None
 
 
 def _reachable(level: list[tuple[str, object, str]]) -> Iterator[tuple[str, object, str]]:
@@ -125,5 +180,5 @@ def _filling_statement(path: str, is_sum: bool, sources: Sequence[str]) -> str |
         for node in ast.walk(cell_source.parse(source)):
             is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign))
             if is_simple and re.match(adds, ast.unparse(node)):
-                return ast.unparse(node)
+                return cell_source.text_of(source, node) or ast.unparse(node)
     return None

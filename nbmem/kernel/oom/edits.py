@@ -1,115 +1,166 @@
-"""Finds the cell, and the exact text in it, that each remedy's code is to replace."""
+"""Turns a draft's edits into one thing to do: an edit of one cell, or code for a new cell."""
 
 import ast
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from nbmem.kernel.holders import cell_source
+from nbmem.kernel.oom import text_places
 from nbmem.kernel.oom.failing_code import FailingCode
+from nbmem.kernel.oom.inventory import Inventory
+from nbmem.kernel.oom.program import Program, TopLevel, names_bound, names_read
+from nbmem.kernel.oom.text_places import Change
 from nbmem.model.explanation import Explanation
-from nbmem.model.findings import Remedy
-
-_CELLS_SEARCHED = 1000
-_NEIGHBOURS = (-2, -1, 0, 1, 2)
+from nbmem.model.findings import Draft, Edit, Remedy
+from nbmem.model.holders import as_label, in_words
 
 
-class _Place(NamedTuple):
-    likeness: int
-    """How many of the lines around it are those around a line that was running."""
-    cell: int
-    start: int
-    end: int
-    indent: str
+class _Located(NamedTuple):
+    edit: Edit
+    statement: TopLevel
+    change: Change
 
 
 def with_edits(
-    explanation: Explanation, code: FailingCode, inputs: Sequence[str], failed: int | None
+    explanation: Explanation, code: FailingCode, program: Program, inventory: Inventory, room: int
 ) -> Explanation:
-    """`inputs` are the cells by execution count, and `failed` is the failed one's count."""
-    cells = dict(list(enumerate(inputs))[-_CELLS_SEARCHED:])
+    def finished(remedy: Remedy) -> Remedy:
+        if isinstance(remedy, Draft):
+            return _Editor(code, program, inventory, room).finish(remedy)
+        return replace(remedy, code=remedy.code or (remedy.action and f"%nbmem {remedy.action}"))
 
-    def located(remedy: Remedy) -> Remedy:
-        if remedy.code and not remedy.replaces:
-            remedy = _as_new_value(remedy, remedy.code, cells, failed)
-        return _located(remedy, code, cells) if remedy.replaces else remedy
-
-    findings = (replace(f, remedies=tuple(map(located, f.remedies))) for f in explanation.findings)
+    findings = (replace(f, remedies=tuple(map(finished, f.remedies))) for f in explanation.findings)
     return replace(explanation, findings=tuple(findings))
 
 
-def _as_new_value(remedy: Remedy, code: str, cells: dict[int, str], failed: int | None) -> Remedy:
-    """Turns `batch_size = 64` into an edit of the cell's own assignment, which would undo it."""
-    first, _, rest = code.partition("\n")
-    match cell_source.parse(first).body:
-        case [ast.Assign(targets=[ast.Name(id=name)], value=value)]:
-            pass
-        case _:
-            return remedy
-    if any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(value)):
-        return remedy
-    for count in (count for count in reversed(cells) if name in cells[count]):
-        if assignments := _assignments(cells[count], name):
-            # An earlier cell is edited only if it has nothing else: rerunning it may load a model.
-            is_settings = all(map(_is_setting, cell_source.parse(cells[count]).body))
-            if count == failed or (is_settings and rest in cells.get(failed or 0, "")):
-                return replace(remedy, code=first, replaces=assignments[-1], in_cell=count)
-            break
-    return remedy
+class _Editor:
+    def __init__(
+        self, code: FailingCode, program: Program, inventory: Inventory, room: int
+    ) -> None:
+        self._code = code
+        self._program = program
+        self._inventory = inventory
+        self._room = room
+
+    def finish(self, draft: Draft) -> Remedy:
+        program, remedy = self._program, Remedy(draft.text, None, draft.returns, draft.cost)
+        located = [self._locate(edit) for edit in draft.edits if edit.old]
+        lines = [edit.then for edit in draft.edits if not edit.old]
+        found = [item for item in located if item]
+        if len(found) < len(located):  # it stands in a file
+            parts = (part for edit in draft.edits for part in (edit.new, edit.then) if part)
+            written = " ".join("; ".join(parts).split())
+            return replace(remedy, text=f"{draft.text} Where it is defined, write `{written}`.")
+        cells = {item.statement.cell for item in found}
+        cell = program.failed if program.failed in cells else None
+        is_local = len(cells) == 1 and any(item.edit.new for item in found)
+        if is_local and self._may_rerun(next(iter(cells)), _read_in("\n".join(lines))):
+            [cell] = cells
+        own = [item for item in found if item.statement.cell == cell]
+        elsewhere, rerun = self._rebuilt([item for item in found if item not in own])
+        again = [*rerun, *(program.statements_of(cell) if cell != program.failed else ())]
+        made = program.overwritten_by(again)
+        lines = [text for text in lines if not made & _read_in(text)]
+        lines = [*self._imports(draft), *self._stale(draft, again), *elsewhere, *lines]
+        if models := [
+            as_label(n) for n, kind in self._inventory.on_device(made) if kind == "model"
+        ]:
+            costs = [draft.cost, f"this makes {in_words(models)} anew"]
+            remedy = replace(remedy, cost="; ".join(filter(None, costs)))
+        if cell is None:
+            return replace(remedy, code="\n".join(lines))
+        source, changes = program.cells[cell], [item.change for item in own]
+        if lines:
+            changes.append(self._prelude(cell, lines, own))
+        replaces, code = text_places.as_one(source, changes)
+        return replace(remedy, code=code, replaces=replaces, in_cell=cell)
+
+    def _stale(self, draft: Draft, again: Sequence[TopLevel]) -> list[str]:
+        """The last try's values stay until they are assigned again, by when the new ones exist."""
+        if any("gc.collect" in (edit.new or "") for edit in draft.edits):
+            return []
+        program = self._program
+        names = program.overwritten_by([*again, *program.statements_of(program.failed)])
+        return self._inventory.release_lines(names, program.emptied(), self._room // 10)
+
+    def _locate(self, edit: Edit) -> _Located | None:
+        program, old = self._program, edit.old or ""
+        new, found = "\n".join(filter(None, [edit.new or old, edit.then])), []
+        for place in text_places.find(old, program.cells, self._code.user_sites):
+            change = text_places.change_at(place, program.cells[place.cell], new)
+            around = (s for s in program.statements_of(place.cell) if _span(s)[1] > place.start)
+            if change and (statement := next(around, None)):
+                found.append(_Located(edit, statement, change))
+        return max(found, key=lambda item: item.statement in program.needed, default=None)
+
+    def _may_rerun(self, cell: int, read: set[str]) -> bool:
+        """Whether running that cell, then the failed one, both takes effect and undoes nothing."""
+        program = self._program
+        statements = program.statements_of(cell)
+        names = {name for statement in statements for name in statement.binds}
+        if cell == program.failed:
+            return True
+        later = {name for s in program.needed if s.cell > cell for name in s.binds}
+        if read & later or program.made_from(names, statements[-1]):
+            return False
+        nodes = (node for s in statements for node in cell_source.outside_functions(s.node))
+        between = (program.statements_of(n) for n in program.cells if cell < n != program.failed)
+        is_inert = not any(isinstance(node, ast.Call) for node in nodes)
+        return is_inert or not any(names & s.reads for other in between for s in other)
+
+    def _rebuilt(self, found: Sequence[_Located]) -> tuple[list[str], list[TopLevel]]:
+        """Returns earlier cells' statements as changed, with those that were made from them."""
+        texts: dict[tuple[int, int, bool], str] = {}
+        rerun: set[TopLevel] = set()
+        for edit, statement, _ in found:
+            names = names_bound(cell_source.parse(edit.then))
+            if edit.new:
+                names |= statement.binds | {statement.adjusts or ""}
+                rerun.add(statement)
+            else:
+                texts[statement.cell, _span(statement)[0], True] = edit.then
+            rerun.update(self._program.made_from(names, statement))
+        for statement in rerun:
+            start, end = _span(statement)
+            changes = [item.change for item in found if item.statement is statement]
+            texts.pop((statement.cell, start, True), None)
+            texts[statement.cell, start, False] = text_places.applied(
+                statement.source, changes, start, end
+            )
+        order = sorted(rerun, key=lambda statement: (statement.cell, _span(statement)))
+        return [texts[key] for key in sorted(texts)], order
+
+    def _prelude(self, cell: int, lines: list[str], own: Sequence[_Located]) -> Change:
+        """Puts the lines before the first statement that is changed, or that they concern."""
+        tree = cell_source.parse("\n".join(lines))
+        names, changed = names_bound(tree), [item.statement for item in own]
+        first = next(
+            statement
+            for statement in self._program.statements_of(cell)
+            if statement in changed
+            or statement is self._program.failing
+            or names & (statement.binds | statement.reads)
+        )
+        start = first.source.rfind("\n", 0, _span(first)[0]) + 1
+        return Change(start, start, "\n".join(lines) + "\n")
+
+    def _imports(self, draft: Draft) -> list[str]:
+        known = self._code.user_sites[0].global_names if self._code.user_sites else {}
+        text = " ".join(f"{edit.new} {edit.then}" for edit in draft.edits)
+        is_used = "torch." in text and "import torch" not in text
+        return ["import torch"] if is_used and "torch" not in known else []
 
 
-def _assignments(source: str, name: str) -> list[str]:
-    texts = []
-    for node in cell_source.outside_functions(cell_source.parse(source)):
-        if isinstance(node, ast.Assign) and list(map(ast.unparse, node.targets)) == [name]:
-            texts.append(cell_source.text_of(source, node))
-    return [text for text in texts if text.startswith(name)]
+def _read_in(code: str) -> set[str]:
+    return names_read(cell_source.parse(code))
 
 
-def _is_setting(node: ast.stmt) -> bool:
-    return not any(isinstance(inner, ast.Call) for inner in ast.walk(node))
-
-
-def _located(remedy: Remedy, code: FailingCode, cells: dict[int, str]) -> Remedy:
-    old, new = remedy.replaces or "", remedy.code or ""
-    searched = {remedy.in_cell: cells[remedy.in_cell]} if remedy.in_cell else cells
-    places = [p for count, source in searched.items() for p in _places(old, source, count, code)]
-    if not places:  # it stands in a file
-        return replace(remedy, replaces=None, in_cell=None)
-    _, count, start, end, indent = max(places)
-    source = cells[count]
-    before = source[source.rfind("\n", 0, start) + 1 : start]
-    if before.strip() and new.startswith("with "):  # a block cannot follow `for ...:` or `;`
-        if not before.rstrip().endswith(":") or source[end:].lstrip(" ").startswith(";"):
-            return replace(remedy, replaces=None, in_cell=None)
-        start, indent = start - len(before.lstrip()), indent + "    "
-        new = f"{before.strip()}\n{new}"
-    new, widened = new.replace("\n", "\n" + indent), start
-    while source.count(source[widened:end]) > 1:  # take in earlier lines until it is unique
-        if widened == 0:
-            new, end = new + source[end:], len(source)
-        widened = source.rfind("\n", 0, max(0, widened - 1)) + 1
-    new = source[widened:start] + new
-    return replace(remedy, code=new, replaces=source[widened:end], in_cell=count)
-
-
-def _places(statement: str, source: str, count: int, code: FailingCode) -> list[_Place]:
-    """Returns where the statement stands whole, at any indentation."""
-    lines = [line.strip() for line in statement.splitlines()]
-    if lines[0] not in source:
-        return []
-    text = r"[ \t]*\r?\n[ \t]*".join(map(re.escape, lines))
-    pattern = rf"(?m)^([ \t]*)(?:[^#\n]*[;:] *|%\w+ +)??({text})[ \t]*(?=[;#\r]|$)"
-    places = []
-    for match in re.finditer(pattern, source):
-        around = _around(source, source.count("\n", 0, match.start()) + 1)
-        running = (_around(site.source, site.line) for site in code.user_sites)
-        likeness = max((len(around & other) for other in running), default=0)
-        places.append(_Place(likeness, count, *match.span(2), match[1]))
-    return places
-
-
-def _around(source: str, line: int) -> set[tuple[int, str]]:
-    lines = dict(enumerate(source.splitlines(), 1))
-    return {(step, lines.get(line + step, "").strip()) for step in _NEIGHBOURS}
+def _span(statement: TopLevel) -> tuple[int, int]:
+    node, source = statement.node, statement.source
+    first = min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
+    start = text_places.offset_of(source, first, node.col_offset)
+    last = node.end_lineno or first
+    if source.startswith("%", start):  # the columns are those of the code without its magic
+        return start, text_places.offset_of(source, last + 1) - 1
+    return start, text_places.offset_of(source, last, node.end_col_offset or 0)

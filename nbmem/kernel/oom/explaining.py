@@ -55,8 +55,8 @@ def _diagnose(
 ) -> Explanation | None:
     from nbmem.diagnosis.oom import host
     from nbmem.kernel.oom import gpu, ram
-    from nbmem.kernel.oom.edits import with_edits
     from nbmem.kernel.oom.failing_code import FailingCode
+    from nbmem.kernel.oom.program import Program
 
     found = recognise(error)
     is_kill = found is None or found.message.kind == "oom_kill"
@@ -67,21 +67,22 @@ def _diagnose(
         return None
     link, message = found
     code = FailingCode(error, link, record.source if record else "")
+    count = record.execution_count if record else None
+    place = code.place(count)
+    program = Program(shell_caches.inputs(session.shell), count, None if place.file else place.line)
     match message.kind:
         case "gpu_oom":
-            explanation = gpu.explain_gpu(session, error, message, code, record)
+            explanation = gpu.explain_gpu(session, error, message, code, record, program)
         case "host_oom":
             if refused and not message.facts:
                 message = replace(message, facts={"requested": refused})
-            explanation = host.explain_ram(ram.gather(session, error, message, code))
+            explanation = ram.explain(session, error, message, code, program)
         case "shm_exhausted":
             explanation = host.explain_shared_memory(message, read_shared_memory(ROOT))
         case _:
             peak = record.tree_peak if record else None
             explanation = host.explain_kill(message, session.status().ram, peak, kills)
-    count = record.execution_count if record else None
-    explanation = with_edits(explanation, code, shell_caches.inputs(session.shell), count)
-    return placed(explanation, code.place(count))
+    return placed(explanation, place)
 
 
 def _was_oom_kill_counted(session: Session, record: CellRecord | None) -> bool | None:

@@ -13,12 +13,12 @@ from typing import Any
 from nbmem.heap import frames, libraries
 from nbmem.heap.access_paths import resolve
 from nbmem.heap.modules import is_library_file
-from nbmem.heap.safe_inspect import built_in
+from nbmem.heap.safe_inspect import built_in, class_name
 from nbmem.kernel.holders import cell_source
 from nbmem.model.errors import BadInput
 from nbmem.model.oom import Operand, Place, Statement
 
-_MOST_FRAMES = 60
+_MOST_FRAMES = 160
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -143,6 +143,10 @@ class FailingCode:
                 for node in ast.walk(site.statement or ast.Pass())
             ),
             tuple(ast.unparse(call.func).rpartition(".")[2] for call in calls),
+            tuple(
+                class_name(type(s.local_names["self"])) for s in deeper if "self" in s.local_names
+            ),
+            next((text for outer in self.user_sites if (text := _loop_start(outer))), ""),
         )
 
 
@@ -178,6 +182,11 @@ def _children(node: ast.AST) -> Iterator[ast.AST]:
             yield child
         elif isinstance(child, ast.match_case):
             yield from child.body
+
+
+def _loop_start(site: Site) -> str:
+    body = getattr(site.loops[0], "body", []) if site.loops else []
+    return next((site.text_of(node) for node in body if not hasattr(node, "body")), "")
 
 
 def _operands(site: Site) -> Iterator[Operand]:

@@ -9,7 +9,7 @@ from nbmem.kernel.holders import listing
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import MOST_ACCOUNTS, walk_after_error
 from nbmem.kernel.session import Session
-from nbmem.model.holders import Holder
+from nbmem.model.holders import Family, Holder
 from nbmem.model.oom import Idle, IdleSort, Owner
 from nbmem.model.tally import USES, Tally
 
@@ -57,6 +57,26 @@ class Inventory:
             a for a in self._accounts if a.name not in names_in_use and a not in self._in_error
         )
         return self._ledger.held_only_by(others).at(self._place, "activations", "saved")
+
+    def on_device(self, names: Collection[str]) -> tuple[tuple[str, Family], ...]:
+        return tuple((a.name, a.family) for a in self._accounts if a.name in names)
+
+    def release_lines(
+        self, names: Collection[str], emptied: Collection[str], least: int
+    ) -> list[str]:
+        """Returns code that drops these variables, if they hold `least` bytes between them.
+
+        The cell itself drops those in `emptied`, before it allocates.
+        """
+        own = [a for a in self._accounts if a.kind == "variable" and a.name in names]
+        heavy = [account for account in own if account.name not in emptied]
+        gone = [*own, *self._in_error]
+        size = self._size(gone) - self._size([a for a in gone if a not in heavy])
+        if size < least:
+            return []
+        lines = [f"{' = '.join(self._telling(heavy, gone, size))} = None  # from the last try"]
+        may_be_cycles = any(account.family in ("object", "model") for account in heavy)
+        return [*lines, "import gc; gc.collect()"] if may_be_cycles else lines
 
     def largest(self) -> list[tuple[Holder, int]]:
         """Returns the largest holders, other than this error's locals."""

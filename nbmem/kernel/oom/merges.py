@@ -1,5 +1,6 @@
-"""The pandas merge that was running, and how many rows it would have made."""
+"""The pandas merge or Polars join that was running, and how many rows it would have made."""
 
+import ast
 import sys
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ def read_merge(code: FailingCode, available: int) -> Merge | None:
     values = (site.local_names.get("self") for site in in_pandas)
     operation = next((value for value in values if _is_merge(value)), None)
     if operation is None:
-        return None
+        return _polars_join(code)
     # The outermost call has the user's own tables; deeper ones may have copies.
     outer = next((s.local_names for s in in_pandas if s.function in ("merge", "join")), {})
     stored = instance_dict(operation)
@@ -35,6 +36,33 @@ def read_merge(code: FailingCode, available: int) -> Merge | None:
     return Merge(
         left, right, keys, rows, commonest, is_estimate=max(left.shape[0], right.shape[0]) > most
     )
+
+
+def _polars_join(code: FailingCode) -> Merge | None:
+    """The guard stops a cell only after Polars returns, so the statement must tell."""
+    site = code.user_sites[-1] if code.user_sites and "polars" in sys.modules else None
+    for node in ast.walk(site.statement) if site and site.statement else ():
+        match node:
+            case ast.Call(ast.Attribute(value=one, attr="join"), [other, *rest], keywords) if site:
+                on = [*rest, *(keyword.value for keyword in keywords if keyword.arg == "on")][:1]
+                texts = [
+                    n.value for key in on for n in ast.walk(key) if isinstance(n, ast.Constant)
+                ]
+                keys = tuple(text for text in texts if type(text) is str)
+                tables = [site.look_up(one), site.look_up(other)]
+                if keys and all(type(t) is sys.modules["polars"].DataFrame for t in tables):
+                    rows = libraries.attempt(partial(_count_polars_rows, keys), tables)
+                    left, right = (_operand(code, table) for table in tables)
+                    return Merge(left, right, keys, rows, is_polars=True)
+    return None
+
+
+def _count_polars_rows(keys: tuple[str, ...], tables: Any) -> int | None:
+    if any(len(table) > _MOST_ROWS * 10 or not {*keys} <= {*table.columns} for table in tables):
+        return None
+    left, right = (table.group_by(keys).len("rows\0") for table in tables)
+    both = left.join(right, on=keys)
+    return int((both["rows\0"].cast(float) * both["rows\0_right"]).sum())
 
 
 def _is_merge(value: object) -> bool:

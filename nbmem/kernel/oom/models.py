@@ -1,27 +1,27 @@
-"""The PyTorch model, optimizer and batch of the failing code."""
+"""The PyTorch model and optimizer of the failing code."""
 
 import ast
-import itertools
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from nbmem.heap.describe import first_members
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.safe_inspect import class_name, instance_dict, is_a
-from nbmem.kernel.holders import cell_source
-from nbmem.kernel.oom.failing_code import FailingCode, Site, paths_read_in, shape_of
-from nbmem.model.oom import Batch, Optimizer, Stage, Work
+from nbmem.kernel.oom import batches, stacks
+from nbmem.kernel.oom.failing_code import FailingCode, Site
+from nbmem.kernel.oom.layers import read_layers
+from nbmem.model.oom import Optimizer, Stage, Work
 
 _TRAINS = re.compile(r"\bbackward\(|\.step\(|autograd\.grad\(|\.fit\(|\.train\(\)")
 _NO_GRAPH = re.compile(r"no_grad|inference_mode|set_grad_enabled")
 _PREDICTS = re.compile(r"(?i)pred|test|eval|valid|\bval|_val|infer|embed")
-_IS_A_SET = re.compile(r"(?i)test|val|train|all|full|data")
-_BATCH_SETTING = re.compile(r"(?i)batch|^bsz?$|^b$")
+_LOADING = ("from_pretrained", "from_config", "_from_config")
 _STATE_COPIES = {
     **dict.fromkeys(["Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta", "Rprop"], 2),
-    **dict.fromkeys(["RMSprop", "Adagrad", "ASGD", "Muon"], 1),
+    **dict.fromkeys(["RMSprop", "Adagrad", "ASGD", "Muon", "Lion"], 1),
+    "Adafactor": 0,
 }
 
 
@@ -39,42 +39,161 @@ def caller_of(code: FailingCode) -> Site | None:
     return outside
 
 
-def read_work(
-    code: FailingCode, caller: Site, inputs: Sequence[str], in_use: set[str]
-) -> Work | None:
-    stage, running = _stage(code), [s.local_names.get("self") for s in code.sites]
-    layers = list(filter(_has_weights, running))
-    call = _model_call(caller, layers[0] if layers else None)
-    model = layers[0] if layers else call and caller.look_up(call.func)
-    optimizer = _optimizer_of(model, [*running, *caller.names.values()])
+def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | None:
+    stage, owners = _stage(code), [site.local_names.get("self") for site in code.sites]
+    if stage == "building":
+        return _unfinished_model(code)
+    driver, running = stacks.read_driver(code), [*filter(is_model, owners)]
+    outermost = next(filter(_has_weights, [driver.model, *running]), None)
+    call = _model_call(caller, outermost)
+    model = outermost if outermost is not None else call and caller.look_up(call.func)
     is_in_statement = call and caller.statement and call in ast.walk(caller.statement)
     # Outside any model, only a loop around one or a failure in its arguments makes it the work.
-    if model is None or not (layers or stage != "forward" or caller.loops or is_in_statement):
+    is_work = outermost is not None or stage != "forward" or caller.loops or is_in_statement
+    if model is None or not is_work:
         return None
-    sizes = pytorch.parameter_sizes(model)
-    return Work(
+    optimizer = _optimizer_of(model, [*driver.optimizers, *owners, *caller.names.values()])
+    sizes, config = pytorch.parameter_sizes(model), stacks.configuration(model)
+    generation, tensor = stacks.read_generation(code) or (None, None)
+    is_inference = driver.is_evaluating or generation is not None
+    if driver.stack == "plain" and stage == "forward":
+        is_inference = is_inference or _is_inference(code, caller, model, optimizer)
+    is_moved = driver.stack == "lightning" and stage != "moving" and sizes.on_cpu == sizes.total
+    present = sizes.total + sizes.gradients + (pytorch.state_size(optimizer) if optimizer else 0)
+    work = Work(
         name=_name_of(model, caller.names),
         stage=stage,
         weights=sizes.total,
         trainable=sizes.trainable,
         is_half=sizes.is_half,
-        is_inference=stage == "forward" and _is_inference(code, caller, model, optimizer),
-        builds_graph=sizes.trainable > 0 and not _is_without_graph(code),
-        progress=_progress(model, [*filter(is_model, running)]) if stage == "forward" else 1.0,
-        optimizer=optimizer and _describe(optimizer, caller.names, code),
-        batch=_batch(code, caller, model, call, inputs, in_use),
+        is_inference=is_inference,
+        builds_graph=sizes.trainable > 0 and not (driver.is_evaluating or _is_without_graph(code)),
+        optimizer=optimizer and _describe(optimizer, caller.names),
+        stack=driver.stack,
+        family="transformers" if config else "sequential" if _is_sequential(model) else "other",
+        is_mixed=not sizes.is_half and (driver.is_mixed or _is_autocast(code, caller, call)),
+        checkpointing=_checkpointing(model, config),
+        accumulation=driver.accumulation,
+        steps_passed=driver.steps_passed
+        or _steps_passed(caller, None if is_inference else optimizer, inputs),
+        present=present - (0 if is_moved else sizes.on_cpu),
+        is_moved=is_moved,
+        cache_for_a_token=stacks.cached_elements(config) * (2 if sizes.is_half else 4),
+        generation=generation,
+        gathering=stacks.read_gathering(code),
     )
+    tensor = batches.find_input(code, caller, call) if tensor is None else tensor
+    if tensor is None or stage == "moving":
+        return work
+    # Autocast saves its own copy of each weight, and a graph keeps those that Lightning has moved.
+    copied_bytes = 2 if work.is_mixed else (2 if sizes.is_half else 4) * is_moved
+    positions, tensors = batches.positions_in(tensor, model), _tensors_of_step(code, caller, stage)
+    layers = read_layers(
+        model, positions, running if stage == "forward" else [], tensors, copied_bytes
+    )
+    if layers and stage == "forward" and not is_inference:
+        later = sum(
+            pytorch.parameter_sizes(m).total for m in _called_later(caller) if m is not model
+        )
+        layers = replace(layers, total=layers.total * (1 + later / max(1, sizes.total)))
+    return replace(work, batch=batches.read_batch(code, caller, model, call, tensor), layers=layers)
+
+
+def _called_later(caller: Site) -> list[object]:
+    """Returns the models that the rest of this turn of the loop calls, such as a student."""
+    nodes = ast.walk(caller.loops[-1]) if caller.loops else ()
+    calls = (node for node in nodes if isinstance(node, ast.Call) and node.lineno > caller.line)
+    return [*{id(m): m for call in calls if _has_weights(m := caller.look_up(call.func))}.values()]
 
 
 def _stage(code: FailingCode) -> Stage:
-    entered = {site.function for site in code.sites if not site.is_users}
-    if "_apply" in entered:
-        return "moving"
-    if entered & {"backward", "_engine_run_backward"}:
-        return "backward"
+    """The innermost frame decides: Lightning runs the whole step inside the optimizer's."""
     optimizer = sys.modules["torch"].optim.Optimizer
-    is_stepping = any(is_a(site.local_names.get("self"), optimizer) for site in code.sites)
-    return "step" if is_stepping else "forward"
+    if any(site.function in _LOADING and not site.is_users for site in code.sites):
+        return "building"
+    for site in reversed(code.sites):
+        owner = site.local_names.get("self")
+        if site.function == "__init__" and is_model(owner):
+            return "building"
+        if site.function == "_apply":
+            return "moving"
+        if site.function in ("backward", "_engine_run_backward"):
+            return "backward"
+        if is_a(owner, optimizer):
+            return "step"
+        if site.function in ("training_step", "closure"):
+            break
+    return "forward"
+
+
+def _unfinished_model(code: FailingCode) -> Work:
+    """Returns what is known of a model that was being built or loaded."""
+    values = [site.local_names.get(name) for site in code.sites for name in ("model", "self")]
+    models = [*filter(is_model, values)]
+    config = next(filter(None, map(stacks.configuration, models)), {})
+    built = next((size for size in map(pytorch.parameter_sizes, models) if size.total), None)
+    is_half = bool(built and built.is_half)
+    weights = stacks.count_parameters(config) * (2 if is_half else 4)
+    weights = max(weights, built.total) if built and config else weights
+    return Work(
+        name=None,
+        stage="building",
+        weights=weights,
+        trainable=weights,
+        is_half=is_half,
+        is_inference=True,
+        builds_graph=False,
+        family="transformers" if config else "other",
+    )
+
+
+def _tensors_of_step(code: FailingCode, caller: Site, stage: Stage) -> list[object]:
+    values = [value for site in code.sites for value in site.local_names.values()]
+    if stage == "forward":  # the loop's own variables have the graphs of earlier steps
+        entered = [n for n, site in enumerate(code.sites) if is_model(site.local_names.get("self"))]
+        sites = code.sites[entered[0] :] if entered else code.sites
+        values = [value for site in sites for value in site.local_names.values()]
+        values += [] if entered else [*caller.names.values()]
+    return [tensor for value in values for tensor in stacks.tensors_in(value, 2)]
+
+
+def _is_sequential(model: object) -> bool:
+    return type(model) is sys.modules["torch"].nn.Sequential
+
+
+def _checkpointing(model: object, config: Mapping[str, int]) -> Any:
+    parts = pytorch.modules_of(model)
+    if any(instance_dict(part).get("gradient_checkpointing") is True for part in parts):
+        return "on"
+    kinds = map(type, parts[:4]) if config else ()
+    is_supported = any(getattr(kind, "supports_gradient_checkpointing", 0) for kind in kinds)
+    return "possible" if is_supported or _is_sequential(model) else "unknown"
+
+
+def _is_autocast(code: FailingCode, caller: Site, call: ast.Call | None) -> bool:
+    nodes = [node for site in code.user_sites for node in site.nesting]
+    nodes += [
+        n for n in ast.walk(caller.nesting[0]) if isinstance(n, ast.With) and call in [*ast.walk(n)]
+    ]
+    items = (item for node in nodes if isinstance(node, ast.With) for item in node.items)
+    is_decorated = any(site.function == "decorate_autocast" for site in code.sites)
+    return is_decorated or any("autocast" in ast.unparse(item) for item in items)
+
+
+def _steps_passed(caller: Site, optimizer: object, inputs: Sequence[str]) -> int:
+    """By the loop's counter, or by an optimizer that no earlier cell has stepped."""
+    match caller.loops[-1:]:
+        case [ast.For(target=ast.Name() as counter, iter=ast.Call(ast.Name("range"), args=[_]))]:
+            pass
+        case [ast.For(target=ast.Tuple([counter, _]), iter=ast.Call(ast.Name("enumerate")))]:
+            pass
+        case [_] if optimizer is not None and not any(".step(" in s for s in inputs[:-1]):
+            states = instance_dict(optimizer)["state"].values()
+            step = next((state["step"] for state in states if "step" in state), 0)
+            return int(step) if type(step) is int or not pytorch.facts_of(step).is_on_gpu else 0
+        case _:
+            return 0
+    return count if type(count := caller.look_up(counter)) is int else 0
 
 
 def _model_call(caller: Site, model: object) -> ast.Call | None:
@@ -82,7 +201,8 @@ def _model_call(caller: Site, model: object) -> ast.Call | None:
     last_line = getattr(caller.statement, "end_lineno", caller.line)
     nodes = (node for scope in reversed(caller.nesting) for node in ast.walk(scope))
     for call in (node for node in nodes if isinstance(node, ast.Call) and node.lineno <= last_line):
-        callee = caller.look_up(call.func)
+        is_generating = isinstance(call.func, ast.Attribute) and call.func.attr == "generate"
+        callee = caller.look_up(call.func.value if is_generating else call.func)  # type: ignore[attr-defined]
         if _has_weights(callee) and (model is None or callee is model):
             return call
     return None
@@ -107,15 +227,17 @@ def _optimizer_of(model: object, candidates: list[object]) -> Any:
     return None
 
 
-def _describe(optimizer: object, names: Mapping[str, object], code: FailingCode) -> Optimizer:
+def _describe(optimizer: object, names: Mapping[str, object]) -> Optimizer:
     kind, group = class_name(type(optimizer)), instance_dict(optimizer)["param_groups"][0]
     copies = int(bool(group.get("momentum"))) if kind == "SGD" else _STATE_COPIES.get(kind)
+    is_quantised = instance_dict(instance_dict(optimizer).get("args")).get("optim_bits") == 8
+    copies = 0 if is_quantised or "8bit" in kind else copies
     return Optimizer(
         _name_of(optimizer, names),
         kind,
         None if copies is None else copies + bool(group.get("amsgrad")),
         group["lr"] if type(group.get("lr")) is float else None,
-        any(site.function.startswith("_multi_tensor") for site in code.sites),
+        group.get("foreach", False) is not False and not group.get("fused"),
     )
 
 
@@ -143,101 +265,3 @@ def _is_without_graph(code: FailingCode) -> bool:
 
 def _scope_text(site: Site) -> str:
     return site.text_of(site.nesting[0]) or site.source
-
-
-def _progress(model: object, running: list[object]) -> float:
-    """Estimates how far the forward pass got: layers are mostly declared in running order."""
-    if not running:
-        return 1.0
-    layers = [part for part in pytorch.modules_of(model) if not instance_dict(part).get("_modules")]
-    inside = set(map(id, pytorch.modules_of(running[-1])))
-    reached = [position for position, layer in enumerate(layers, 1) if id(layer) in inside]
-    # Between a block's own layers the place is not known, and early is the safer guess.
-    return reached[len(reached) // 4] / len(layers) if reached else 0.5
-
-
-def _batch(
-    code: FailingCode,
-    caller: Site,
-    model: object,
-    call: ast.Call | None,
-    inputs: Sequence[str],
-    in_use: set[str],
-) -> Batch | None:
-    arguments = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
-    named = [(path, caller.look_up(path)) for node in arguments for path in paths_read_in(node)]
-    shapes = (shape_of(value) for value in [*_inputs(code, model), *(value for _, value in named)])
-    rows = next((shape[0] for shape in shapes if shape and len(shape) > 1), None)
-    if not rows or rows < 2:
-        return None
-    numbers = (name for name, value in caller.names.items() if type(value) is int and value == rows)
-    setting = next(filter(_BATCH_SETTING.search, numbers), None)
-    whole = [(path, value) for path, value in named if (shape_of(value) or (0,))[0] == rows]
-    data_set = _data_set(code, rows) if whole and not setting else None
-    if data_set is None or call is None:
-        passed_by, loader = (
-            _passed_by(code, caller, setting),
-            _loader_statement(code, rows, inputs, in_use),
-        )
-        return Batch(rows, setting=setting, passed_by=passed_by, loader=loader)
-    argument = ast.unparse(whole[0][0]) if len(whole) == 1 else None
-    return Batch(
-        rows, data_set, caller.text_of(call), argument, is_result_used=_is_result_used(caller, call)
-    )
-
-
-def _passed_by(code: FailingCode, caller: Site, name: str | None) -> str | None:
-    count = caller.code.co_argcount + caller.code.co_kwonlyargcount
-    if name not in caller.code.co_varnames[:count]:
-        return None
-    if caller.global_names.get(name) is caller.local_names.get(name):
-        return None  # most likely that global was passed
-    calls = (outer for outer, inner in itertools.pairwise(code.user_sites) if inner is caller)
-    return next((site.text_of(site.statement) for site in calls), "")
-
-
-def _inputs(code: FailingCode, model: object) -> Iterator[object]:
-    for site in code.sites:
-        if site.local_names.get("self") is model and site.function.endswith("call_impl"):
-            for value in first_members(site.local_names.get("args"), 5):
-                yield from [value, *first_members(value, 5)]
-            yield from first_members(site.local_names.get("kwargs"), 5)
-
-
-def _loader_statement(
-    code: FailingCode, rows: int, inputs: Sequence[str], in_use: set[str]
-) -> str | None:
-    loader = sys.modules["torch"].utils.data.DataLoader
-    values = code.user_sites[0].global_names
-    loaders = {name for name in in_use if is_a(values.get(name), loader)}
-    names = {name for name in loaders if instance_dict(values[name]).get("batch_size") == rows}
-    for source in (text for text in reversed(inputs) if any(name in text for name in names)):
-        for node in cell_source.parse(source).body:
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in names:
-                return ast.unparse(node)
-    return None
-
-
-def _data_set(code: FailingCode, rows: int) -> str | None:
-    """A global of that length which a failing statement names, and no loop around it assigns."""
-    for site in code.user_sites:
-        in_loops = (node for loop in site.loops for node in ast.walk(loop))
-        turning = {
-            n.id for n in in_loops if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-        }
-        for path in paths_read_in(site.statement) if site.statement else ():
-            name = ast.unparse(path)
-            root = re.split(r"\W", name)[0]
-            is_fixed = root not in turning and root not in site.local_names
-            is_long = rows >= 1000 or (rows >= 200 and _IS_A_SET.search(name))
-            if is_fixed and is_long and (shape_of(site.look_up(path)) or (0,))[0] == rows:
-                return name
-    return None
-
-
-def _is_result_used(caller: Site, call: ast.Call) -> bool:
-    statement = caller.statement
-    if not isinstance(statement, ast.Assign) or statement.value is not call:
-        return True
-    later = "\n".join(caller.source.splitlines()[statement.end_lineno :])
-    return bool(re.search(rf"\b{re.escape(ast.unparse(statement.targets[0]))}\b", later))

@@ -19,20 +19,14 @@ def view(explanation: Explanation) -> Card:
         is_failure = explanation.kind not in ("snapshot", "none")
         return Card([title, *figures, *bars, *blocks], "error" if is_failure else "info")
     cause = _cause(findings)
-    steps = [
-        *cause.remedies[:1],
-        *(r for f in findings for r in f.remedies if r.follows and (f is cause or r.action)),
-    ]
-    steps = list(dict.fromkeys(steps))
+    steps = cause.remedies[:1]
     # A finding without a remedy, or about the guard, says little without its evidence.
     is_bare = not steps or cause.severity != "error"
-    lead = replace(cause, evidence=cause.evidence if is_bare else (), remedies=tuple(steps))
+    lead = replace(cause, evidence=cause.evidence if is_bare else (), remedies=steps)
     rest: list[Block] = [*map(Prose, () if is_bare else cause.evidence), *figures[1:], *bars]
     rest += [remedy_step(remedy) for remedy in cause.remedies if remedy not in steps]
     others = [finding for finding in findings if finding is not cause]
-    for finding in others:
-        left = tuple(remedy for remedy in finding.remedies if remedy not in steps)
-        rest += finding_blocks(replace(finding, remedies=left))
+    rest += [block for finding in others for block in finding_blocks(finding)]
     more = f", and {len(others)} more finding{'s' * (len(others) > 1)}" if others else ""
     fold = [Fold(f"Details{more}", rest)] if rest else []
     return Card([title, *figures[:1], *finding_blocks(lead), *fold], "error")

@@ -23,7 +23,7 @@ def finding_blocks(finding: Finding) -> list[Block]:
 
 def remedy_step(remedy: Remedy) -> Step:
     # Changed code gives nothing back: it needs less next time.
-    frees = remedy.action or not remedy.code or remedy.code.startswith(("%nbmem", "del "))
+    frees = remedy.action or (remedy.code or "").startswith(("%nbmem", "del "))
     verb = "returns" if frees else "saves"
     returns = f"{verb} {format_size(remedy.returns)}" if remedy.returns else None
     code = remedy.code or (remedy.action and f"%nbmem {remedy.action}")

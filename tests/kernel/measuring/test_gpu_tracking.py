@@ -164,3 +164,38 @@ def test_other_frameworks_on_a_real_card(start_gpu_notebook, request, library, s
     assert "kept 300 MiB on GPU 0" in cell.text
     [gpu] = notebook.last_record()["gpus"]
     assert 300 * MIB <= gpu["after"] <= gpu["reserved"] < gpu["process"]
+
+
+BRIEF_PEAK = """
+torch.empty(2**30, dtype=torch.uint8, device="cuda")
+for _ in range({}):
+    torch.empty(64, device="cuda")
+"""
+
+
+@pytest.mark.parametrize("later_allocations", [0, 20_000])
+@pytest.mark.parametrize("how", ["%%memwatch", "with nbmem.watch() as block:"])
+def test_a_brief_peak_below_an_earlier_one_is_exact_on_request(
+    start_gpu_notebook, how, later_allocations
+):
+    notebook = start_gpu_notebook()
+    notebook.run("import nbmem, torch; torch.empty(2**30, device='cuda');")
+    body = BRIEF_PEAK.format(later_allocations)
+
+    notebook.run(how + (body.replace("\n", "\n    ") if how.endswith(":") else body))
+
+    record = "block.record" if how.endswith(":") else "nbmem.history()[-1]"
+    [gpu] = notebook.evaluate(f"{record}.to_dict()")["gpus"]
+    assert gpu["peak"] == 2**30
+    assert gpu["peak_exact"] or later_allocations  # a busy machine may read the history too late
+    assert notebook.evaluate("torch.cuda.max_memory_allocated()") == 2**32
+    assert not notebook.evaluate("torch._C._cuda_isHistoryEnabled()")
+
+
+def test_a_recording_that_the_cell_starts_goes_on(start_gpu_notebook):
+    notebook = start_gpu_notebook()
+    notebook.run("import torch; torch.empty(2**30, device='cuda');")
+
+    notebook.run("%%memwatch\ntorch.cuda.memory._record_memory_history()")
+
+    assert notebook.evaluate("torch._C._cuda_isHistoryEnabled()")

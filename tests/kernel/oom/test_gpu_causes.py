@@ -199,14 +199,14 @@ def test_an_error_that_the_user_caught_can_be_explained(gpu_nb):
     assert "`old` holds 12.0 GiB" in cell.printed
 
 
-def test_a_rerun_that_the_last_error_spoils_keeps_the_first_advice(gpu_nb):
+def test_a_rerun_is_not_spoilt_by_the_last_error(gpu_nb):
     gpu_nb.run("model = mlp(4096, 20); batch_size = 65_536")
     cell = "model(torch.ones(batch_size, 4096, device='cuda')).sum().backward()"
     gpu_nb.fail(cell)
 
     codes = [finding["code"] for finding in gpu_nb.fail(cell)["findings"]]
 
-    assert codes == ["earlier-error", "batch-too-large", "live-tensors"]
+    assert codes == ["batch-too-large", "live-tensors"]
     assert "again" in gpu_nb.cell.text.splitlines()[0]
 
 

@@ -41,7 +41,6 @@ def test_losses_that_keep_their_graphs(gpu_nb, start, keep, name):
     assert finding["title"].startswith(f"`{name}` keeps autograd graphs")
     assert finding["remedies"][0]["returns"] > 12 * GIB
     assert ".item()" in gpu_nb.cell.text
-    gpu_nb.apply(finding["remedies"][1])
     gpu_nb.retry(cell, keep, finding["remedies"][0])
 
 
@@ -66,7 +65,7 @@ def test_graphs_kept_in_a_functions_local_or_an_attribute(gpu_nb):
 
     assert local["title"].startswith("local `scores` of `evaluate()`")
     assert attribute["title"].startswith("`trainer.outputs`")
-    assert attribute["remedies"][0]["code"] == "self.outputs.append(model(x)[:4].detach().cpu())"
+    assert "self.outputs.append(model(x)[:4].detach().cpu())" in attribute["remedies"][0]["code"]
 
 
 def test_losses_after_backward_are_not_blamed(gpu_nb):

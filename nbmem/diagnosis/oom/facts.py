@@ -1,0 +1,91 @@
+"""All that the rules know about a GPU's own tensors at an error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
+from nbmem.model.oom import Idle, Kept, SpareGpu, Statement, Work
+
+# A pattern must account for this share of the live tensors, or a quarter of that and the shortfall.
+_TELLING = 0.1
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What a remedy's code can count on."""
+
+    packages: frozenset[str] = frozenset()
+    has_bfloat16: bool = False
+    has_adafactor: bool = False
+    dtype_keyword: str = "dtype"
+    allocator_setter: str | None = None
+    """The function that changes the allocator's settings without a restart."""
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    failure: GpuFailure
+    statement: Statement
+    work: Work | None
+    kept: Sequence[Kept]
+    idle: Sequence[Idle]
+    graphs: int
+    """The autograd graphs that the failing cell's variables and frames keep."""
+    locals: int
+    """Other tensors that only its frames keep."""
+    unseen: int
+    """What was allocated at the failure, and was not found afterwards."""
+    garbage: int = 0
+    """Of that, what only reference cycles kept."""
+    in_a_cycle: str | None = None
+    """A variable of the failing loop whose value refers to itself."""
+    setup: Sequence[str] = ()
+    """The statements that made what the failing one uses, nearest first."""
+    free_ram: int = 0
+    spare: SpareGpu | None = None
+    tools: Tools = field(default_factory=Tools)
+
+    @property
+    def activations(self) -> int:
+        """Returns the bytes of the failing step's activations and temporaries."""
+        temporaries = (
+            0 if self.statement.has_comprehension and self._is_collecting else self.released
+        )
+        moved = self.work.present if self.work and self.work.is_moved else 0
+        return max(0, self._own_graphs + self.locals + temporaries - moved)
+
+    @property
+    def saved(self) -> int:
+        """What the failing step keeps only for a backward pass."""
+        were_graphs = self.statement.has_comprehension and self.work and self.work.builds_graph
+        return self._own_graphs + (self.released if were_graphs else 0)
+
+    @property
+    def released(self) -> int:
+        """What went as the error unwound."""
+        earlier = sum(part.size for part in self.idle if part.sort == "error")
+        return max(0, self.unseen - earlier - self.garbage)
+
+    @property
+    def room(self) -> int:
+        """What tensors could take in all, with the context and other processes as they are."""
+        failure = self.failure
+        on_card = failure.whole if failure.free is None else failure.free + failure.pooled
+        return min(on_card, failure.allowed or on_card)
+
+    def is_telling(self, size: int) -> bool:
+        least = (self.failure.allocated or 0) * _TELLING
+        return size > 0 and size >= max(least / 4, min(least, self.failure.shortfall or least))
+
+    @property
+    def _is_collecting(self) -> bool:
+        """Whether the comprehension is around the model's call, and not in its arguments."""
+        call = self.work and self.work.batch and self.work.batch.call
+        return not (call and " for " in call)
+
+    @property
+    def _own_graphs(self) -> int:
+        kept = max(
+            (item.size for item in self.kept if item.members in ("graphs", "sum")), default=0
+        )
+        return max(0, self.graphs - kept)

@@ -1,0 +1,55 @@
+"""Releases a memory error's frames before its cell runs again, since IPython keeps them."""
+
+import difflib
+import gc
+import re
+import sys
+
+from nbmem import frameworks
+from nbmem.kernel.holders import freeing
+from nbmem.kernel.holders.state import state_of
+from nbmem.kernel.session import Session
+from nbmem.model.cells import CellRecord
+from nbmem.model.explanation import Explanation
+from nbmem.system.backends import backend
+
+_ALIKE = 0.6
+_CELLS_SEARCHED = 1000
+_LONGEST_COMPARED = 2000  # words
+
+
+class Retry:
+    """Waits for the failed cell, or for one that a remedy changes."""
+
+    def __init__(self, session: Session, record: CellRecord, explanation: Explanation) -> None:
+        self._session = session
+        self._error = id(vars(sys).get("last_value"))
+        self._source = record.source
+        remedies = [remedy for finding in explanation.findings for remedy in finding.remedies]
+        self._codes = [remedy.code for remedy in remedies if remedy.code and not remedy.action]
+        counts = {remedy.in_cell for remedy in remedies} - {None}
+        edited = (r for r in session.history.latest(_CELLS_SEARCHED) if r.execution_count in counts)
+        self._cell_ids = {record.cell_id, *(earlier.cell_id for earlier in edited)} - {None}
+
+    def before(self, cell_id: str | None, source: str) -> bool:
+        """Returns whether there is nothing more to wait for."""
+        error = vars(sys).get("last_value")
+        if id(error) != self._error or not isinstance(error, BaseException):
+            return True
+        is_remedy = any(code in source or _is_alike(source, code) for code in self._codes)
+        if not (cell_id in self._cell_ids or is_remedy or _is_alike(source, self._source)):
+            return False
+        freeing.release_frames(error)
+        state_of(self._session).note_release()
+        gc.collect()
+        for _, release in frameworks.cache_releases():
+            release()
+        backend.trim_heap()
+        return True
+
+
+def _is_alike(source: str, failed: str) -> bool:
+    """Not every front end gives cells an id."""
+    one, other = (re.findall(r"\w+", text)[:_LONGEST_COMPARED] for text in (source, failed))
+    is_looking = source.lstrip().startswith(("%debug", "%nbmem", "nbmem."))
+    return not is_looking and difflib.SequenceMatcher(None, one, other).ratio() >= _ALIKE

@@ -1,0 +1,105 @@
+"""The batch that was going through the model, and how the failing statement passes it."""
+
+import ast
+import math
+import re
+from collections.abc import Iterator
+
+from nbmem.heap.libraries import pytorch
+from nbmem.heap.safe_inspect import instance_dict
+from nbmem.kernel.oom.failing_code import FailingCode, Site, paths_read_in, shape_of
+from nbmem.kernel.oom.stacks import tensors_in
+from nbmem.model.oom import Batch
+
+_IS_A_SET = re.compile(r"(?i)test|val|train|all|full|data")
+
+
+def find_input(code: FailingCode, caller: Site, call: ast.Call | None) -> object:
+    """Returns the first tensor of two or more dimensions that the model was given."""
+    tensors = (tensor for value in _candidates(code, caller, call) for tensor in tensors_in(value))
+    return next((tensor for tensor in tensors if len(shape_of(tensor) or ()) > 1), None)
+
+
+def positions_in(tensor: object, model: object) -> int:
+    """Returns how many tokens or pixels one item has."""
+    shape = shape_of(tensor) or ()
+    if _is_convolutional(model) and len(shape) > 2:
+        return math.prod(shape[2:])
+    return math.prod(shape[1:] if _is_tokens(tensor) else shape[1:-1])
+
+
+def read_batch(
+    code: FailingCode, caller: Site, model: object, call: ast.Call | None, tensor: object
+) -> Batch:
+    shape, facts = shape_of(tensor) or (1, 1), pytorch.facts_of(tensor)
+    is_image = len(shape) > 3
+    arguments = tuple(_arguments(caller, call, shape[0])) if call else ()
+    is_global = any(value is tensor for value in caller.global_names.values())
+    is_in_statement = call and caller.statement and call in ast.walk(caller.statement)
+    return Batch(
+        rows=shape[0],
+        length=None if is_image or (length := positions_in(tensor, model)) < 2 else length,
+        side=shape[-1] if is_image else None,
+        is_tokens=_is_tokens(tensor),
+        held=facts.size if is_global and facts.is_on_gpu else 0,
+        data_set=_data_set(code, shape[0]) if arguments else None,
+        call=caller.text_of(call) if is_in_statement else None,
+        arguments=arguments,
+        is_result_used=call is not None and _is_result_used(caller, call),
+    )
+
+
+def _candidates(code: FailingCode, caller: Site, call: ast.Call | None) -> Iterator[object]:
+    for site in code.sites:
+        if site.function.endswith("call_impl"):
+            yield from (site.local_names.get("args"), site.local_names.get("kwargs"))
+    nodes = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
+    yield from (caller.look_up(path) for node in nodes for path in paths_read_in(node))
+    for site in reversed(code.sites):
+        yield from (site.local_names.get("inputs"), site.local_names.get("batch"))
+
+
+def _is_tokens(tensor: object) -> bool:
+    return len(shape_of(tensor) or ()) == 2 and not pytorch.facts_of(tensor).is_float
+
+
+def _is_convolutional(model: object) -> bool:
+    weighted = (part for part in pytorch.modules_of(model) if pytorch.own_parameters(part))
+    return any("in_channels" in instance_dict(part) for part in [*weighted][:2])
+
+
+def _rows_of(value: object) -> int | None:
+    return next(iter(shape_of(value) or shape_of(next(tensors_in(value, 1), None)) or ()), None)
+
+
+def _arguments(caller: Site, call: ast.Call, rows: int) -> Iterator[str]:
+    for node in [*call.args, *(keyword.value for keyword in call.keywords)]:
+        for path in paths_read_in(node):
+            if _rows_of(value := caller.look_up(path)) == rows:
+                yield ("" if shape_of(value) else "**") + ast.unparse(path)
+                break
+
+
+def _data_set(code: FailingCode, rows: int) -> str | None:
+    """A global of that length which a failing statement names, and no loop around it assigns."""
+    for site in code.user_sites:
+        in_loops = (node for loop in site.loops for node in ast.walk(loop))
+        turning = {
+            n.id for n in in_loops if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        }
+        for path in paths_read_in(site.statement) if site.statement else ():
+            name = ast.unparse(path)
+            root = re.split(r"\W", name)[0]
+            is_fixed = root not in turning and root not in site.local_names
+            is_long = rows >= 1000 or (rows >= 200 and _IS_A_SET.search(name))
+            if is_fixed and is_long and _rows_of(site.look_up(path)) == rows:
+                return name
+    return None
+
+
+def _is_result_used(caller: Site, call: ast.Call) -> bool:
+    statement = caller.statement
+    if not isinstance(statement, ast.Assign) or statement.value is not call:
+        return True
+    later = "\n".join(caller.source.splitlines()[statement.end_lineno :])
+    return bool(re.search(rf"\b{re.escape(ast.unparse(statement.targets[0]))}\b", later))

@@ -1,0 +1,169 @@
+"""The statements, in this cell and earlier ones, that made what the failing statement uses."""
+
+import ast
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nbmem.kernel.holders import cell_source
+
+_CELLS_SEARCHED = 300
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# Calls that are part of making an object, and so are made again with it.
+_ADJUSTING = ("to", "cuda", "half", "eval", "add_callback", "resize_token_embeddings", "setup")
+
+
+@dataclass(frozen=True, eq=False)
+class TopLevel:
+    """A statement at a cell's left margin."""
+
+    cell: int
+    node: ast.stmt
+    source: str
+    """Its cell's."""
+
+    @functools.cached_property
+    def binds(self) -> set[str]:
+        return names_bound(self.node)
+
+    @functools.cached_property
+    def reads(self) -> set[str]:
+        return names_read(self.node)
+
+    @property
+    def is_definition(self) -> bool:
+        return isinstance(self.node, _DEFINITIONS)
+
+    @property
+    def adjusts(self) -> str | None:
+        match self.node:
+            case ast.Assign(targets=[ast.Attribute() | ast.Subscript() as target]):
+                return cell_source.root_name(target)
+            case ast.Expr(ast.Call(ast.Attribute(value=owner, attr=name))) if name in _ADJUSTING:
+                return cell_source.root_name(owner)
+        return None
+
+
+class Program:
+    def __init__(self, inputs: Sequence[str], failed: int | None, line: int | None) -> None:
+        """`inputs` are the cells by execution count; `line` is where cell `failed` stopped."""
+        self.cells = dict(list(enumerate(inputs))[: (failed or len(inputs)) + 1][-_CELLS_SEARCHED:])
+        self.failed = failed
+        parse = functools.cache(cell_source.parse)
+        self._all = [
+            TopLevel(count, node, source)
+            for count, source in self.cells.items()
+            for node in parse(source).body
+        ]
+        self._definitions = {n: s for s in self._all if s.is_definition for n in s.binds}
+        own = self.statements_of(failed)
+        self.failing = next((s for s in own if (s.node.end_lineno or 0) >= (line or 0)), None)
+        self.needed = list(self._slice())
+
+    def statements_of(self, cell: int | None) -> list[TopLevel]:
+        return [statement for statement in self._all if statement.cell == cell]
+
+    def setup(self) -> tuple[str, ...]:
+        """Returns the simple statements and headers within all that is needed, nearest first."""
+        found = (
+            text
+            for statement in self.needed
+            for node in ast.walk(statement.node)
+            if isinstance(node, ast.stmt) and (text := _own_text(statement.source, node))
+        )
+        return tuple(dict.fromkeys(found))
+
+    def made_from(self, names: Iterable[str], after: TopLevel) -> list[TopLevel]:
+        """Returns what must run again for new values of `names` to reach the failed cell."""
+        changed, again = set(names), []
+        start = self._all.index(after)
+        for statement in (s for s in self._all[start + 1 :] if s in self.needed):
+            is_earlier = statement.cell != self.failed and not statement.is_definition
+            if is_earlier and changed & self._reads(statement):
+                again.append(statement)
+                changed |= statement.binds
+        return again
+
+    def overwritten_by(self, statements: Iterable[TopLevel]) -> set[str]:
+        """Returns the names that these assign for certain, before they read them."""
+        seen: set[str] = set()
+        found: set[str] = set()
+        for node in (inner for statement in statements for inner in _in_order(statement.node)):
+            reads = self._through_functions(names_read(node))
+            seen |= reads | (names_bound(node) if isinstance(node, ast.AugAssign) else set())
+            if isinstance(node, (ast.Assign, ast.expr)):
+                found |= names_bound(node) - seen
+        return found
+
+    def emptied(self) -> set[str]:
+        """Returns the names that the failed cell starts afresh, as in `losses = []`."""
+        nodes = (s.node for s in self.statements_of(self.failed) if isinstance(s.node, ast.Assign))
+        plain = (node for node in nodes if not names_read(node) - {"list", "dict", "set"})
+        return {name for node in plain for name in names_bound(node)}
+
+    def read_from_earlier(self) -> set[str]:
+        own = self.statements_of(self.failed)
+        return {name for s in own for name in self._reads(s)} - self.overwritten_by(own)
+
+    def _reads(self, statement: TopLevel) -> set[str]:
+        return self._through_functions(statement.reads)
+
+    def _through_functions(self, read: set[str]) -> set[str]:
+        """Adds what the notebook's functions and classes among these names read."""
+        names, pending = set(read), list(read)
+        while pending:
+            if definition := self._definitions.get(pending.pop()):
+                pending += definition.reads - names
+                names |= definition.reads
+        return names
+
+    def _slice(self) -> Iterator[TopLevel]:
+        if self.failing is None:
+            return
+        yield self.failing
+        wanted = self._reads(self.failing)
+        if isinstance(self.failing.node, (ast.For, ast.With)):
+            wanted -= self.overwritten_by([self.failing])
+        for statement in reversed(self._all[: self._all.index(self.failing)]):
+            if statement.binds & wanted or statement.adjusts in wanted:
+                yield statement
+                is_compound = hasattr(statement.node, "body") and not statement.is_definition
+                own = self.overwritten_by([statement]) if is_compound else set()
+                wanted = (wanted - statement.binds) | (self._reads(statement) - own)
+
+
+def names_read(tree: ast.AST) -> set[str]:
+    """Of a function, only what is no parameter or local."""
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    read = {name.id for name in names if not isinstance(name.ctx, ast.Store)}
+    if isinstance(tree, _DEFINITIONS):
+        read -= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        read -= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    return read
+
+
+def names_bound(tree: ast.AST) -> set[str]:
+    nodes = list(cell_source.outside_functions(tree))
+    private = {n for c in nodes if isinstance(c, ast.comprehension) for n in ast.walk(c.target)}
+    names = (node for node in nodes if isinstance(node, ast.Name) and node not in private)
+    stored = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return stored | {node.name for node in nodes if isinstance(node, _DEFINITIONS)}
+
+
+def _in_order(node: ast.stmt) -> Iterator[ast.AST]:
+    """Takes loops and `with` apart. What stands under a condition stays whole."""
+    if isinstance(node, (ast.For, ast.With)):
+        heads = [node.iter, node.target] if isinstance(node, ast.For) else node.items
+        yield from heads
+        yield from (inner for statement in node.body for inner in _in_order(statement))
+    elif not isinstance(node, _DEFINITIONS):
+        yield node
+
+
+def _own_text(source: str, node: ast.stmt) -> str:
+    """Returns a simple statement whole, and of any other the header if it has a line to itself."""
+    text = cell_source.text_of(source, node)
+    if not hasattr(node, "body"):
+        return text
+    header = text.partition("\n")[0]
+    return header if header.endswith(":") else ""

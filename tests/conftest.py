@@ -18,7 +18,17 @@ def has_cuda_torch():
     return any("nvidia" in need for need in importlib.metadata.requires("torch") or ())
 
 
-WORKFLOW_LIBRARIES = ("duckdb", "lightning", "peft", "sklearn", "torch", "transformers", "xgboost")
+WORKFLOW_LIBRARIES = (
+    "datasets",
+    "duckdb",
+    "lightgbm",
+    "lightning",
+    "peft",
+    "sklearn",
+    "torch",
+    "transformers",
+    "xgboost",
+)
 
 TIERS = {
     "gpu": (has_cuda_torch, "needs the CUDA build of PyTorch: pip install torch==2.14.1"),

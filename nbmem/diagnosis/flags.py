@@ -44,6 +44,10 @@ class CellFacts(NamedTuple):
     thresholds: Thresholds
     flagged_spikes: Mapping[int | None, int] = {}
     """The largest spike that this cell has been flagged for, by GPU index; None for RAM."""
+    earlier_workers: Sequence[tuple[int, int]] = ()
+    """Like `workers`, for the runs before this one."""
+    loaders: Sequence[Holder] = ()
+    """The cell's `DataLoader`s whose data set has a long Python list."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +85,17 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
     record, limits = facts.runs[-1], facts.thresholds
     findings: list[Finding | None] = []
     for pool in _pools(record, facts.room):
-        blamed = _blamed(pool, culprits or ())
-        kept = pool.kept
+        runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.gpu == pool.gpu]
+        whole = _against_the_limit(pool, facts) if pool.gpu is None else pool
+        if pool.gpu is None and abs(facts.workers[1] - facts.workers[0]) >= _NOISE:
+            workers = [*facts.earlier_workers, facts.workers]
+            workers[:0] = [(0, 0)] * (len(runs) - len(workers))
+            runs = list(map(_with_workers, runs, workers))
+            pool = replace(runs[-1], peak=max(runs[-1].after, whole.peak))
+        blamed, kept = _blamed(pool, culprits or ()), pool.kept
         if pool.gpu is None and culprits is not None and _loaded_gpu_code(record, facts.previous):
             # CUDA's context and kernels take RAM too, so only what variables hold is the cell's.
             kept = min(kept, sum(growth.ram for growth in culprits))
-        runs = [p for run in facts.runs for p in _pools(run, facts.room) if p.gpu == pool.gpu]
-        whole = _against_the_limit(pool, facts) if pool.gpu is None else pool
         # A training step leaves malloc tens of MiB more or less each time, with no leak.
         is_unheld = pool.gpu is None and culprits is not None and not blamed
         findings += [
@@ -96,7 +104,27 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
             _spiked(whole, limits, facts.flagged_spikes.get(pool.gpu, 0)),
             _near_limit(whole, limits, blamed),
         ]
-    return tuple(filter(None, findings))
+    return tuple(filter(None, [_workers_copy(facts), *findings]))
+
+
+def have_workers_swollen(facts: CellFacts) -> bool:
+    """Whether workers took as much during the cell as `grew` flags."""
+    return _taken_by_workers(facts) >= parse_size(str(facts.thresholds.grew_size)).of(
+        facts.room.limit
+    )
+
+
+def _taken_by_workers(facts: CellFacts) -> int:
+    return (facts.runs[-1].tree_peak or 0) - facts.runs[-1].ram.peak - facts.workers[0]
+
+
+def _workers_copy(facts: CellFacts) -> Finding | None:
+    taken = _taken_by_workers(facts)
+    for loader in facts.loaders:
+        if loader.remedy and taken / 4 <= (loader.remedy.returns or 0) <= taken * 4:
+            title = f"{loader.label} took {format_size(taken)}: {loader.reason}"
+            return Finding("workers-copy-data", title, (), (loader.remedy,))
+    return None
 
 
 def flagged_spikes(facts: CellFacts) -> dict[int | None, int]:
@@ -145,18 +173,22 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
 
 def _against_the_limit(pool: _Pool, facts: CellFacts) -> _Pool:
     """Returns the pool as the limit counts it: with workers, without mapped files."""
-    tree_peak, (before, after) = facts.runs[-1].tree_peak or 0, facts.workers
+    tree_peak = facts.runs[-1].tree_peak or 0
     if tree_peak >= pool.peak + _NOISE:
-        pool = replace(
-            pool,
-            has_workers=True,
-            kept=pool.kept + after - before,
-            before=pool.before + before,
-            after=pool.after + after,
-            peak=tree_peak,
-            is_peak_exact=False,
-        )
+        pool = replace(_with_workers(pool, facts.workers), peak=tree_peak)
     return replace(pool, peak=pool.peak - facts.passing_files)
+
+
+def _with_workers(pool: _Pool, workers: tuple[int, int]) -> _Pool:
+    before, after = workers
+    return replace(
+        pool,
+        has_workers=True,
+        kept=pool.kept + after - before,
+        before=pool.before + before,
+        after=pool.after + after,
+        is_peak_exact=False,
+    )
 
 
 def _loaded_gpu_code(record: CellRecord, previous: CellRecord | None) -> bool:
@@ -191,7 +223,13 @@ def _where(pool: _Pool) -> str:
 
 
 def _names(holders: Sequence[Holder]) -> str:
-    return ": " + ", ".join(holder.label for holder in holders) if holders else ""
+    return ": " + ", ".join(map(_name, holders)) if holders else ""
+
+
+def _name(holder: Holder) -> str:
+    is_estimate = holder.native * 2 > holder.ram + holder.gpu
+    remark = holder.reason or "an estimate" * is_estimate
+    return f"{holder.label} ({remark})" if remark else holder.label
 
 
 def _course(pool: _Pool) -> str:
@@ -241,8 +279,11 @@ def _grows_on_rerun(
     if blamed and blamed[0].kind == "output":
         culprit = ": IPython keeps each result in `Out`"
     elif blamed:
-        items = blamed[0].items
-        culprit = _names(blamed[:1]) + (f", now {items:,} items" if items else "")
+        first = blamed[0]
+        is_inside = first.inside and not first.reason
+        items = first.inside_items if is_inside else first.items if not first.reason else None
+        culprit = f": `{first.inside}`" if is_inside else _names([first])
+        culprit += f", now {items:,} items" if items else ""
     steps = ", ".join(format_size(run.kept) for run in runs[1:])
     return Finding(
         "grows-on-rerun",

@@ -28,19 +28,25 @@ class RamFacts:
     is_just_released: bool
     """Nothing has grown since garbage was collected and the caches were released."""
     is_cut_short: bool
+    mapped: int = 0
+    """The resident pages of files that holders map."""
+    workers: int = 0
 
 
 def divide_ram(facts: RamFacts) -> Division:
     releasable = 0 if facts.is_just_released else facts.in_caches
     caches = facts.in_arenas + facts.in_tensorflow + releasable
     slices = _shared_out(
-        facts.resident,
+        facts.resident - facts.mapped,
         ("variables", facts.variables, "own"),
         ("hidden holders", facts.hidden, "hidden"),
         ("interpreter and libraries", facts.libraries, "overhead"),
         ("allocator caches", caches, "cache"),
     )
-    return Division(f"RAM: {format_size(facts.resident)}", slices)
+    mapped = [Slice("mapped files", facts.mapped, "others")] * bool(facts.mapped)
+    workers = [Slice("workers", facts.workers, "workers")] * bool(facts.workers)
+    title = f"RAM: {format_size(facts.resident + facts.workers)}" + " with workers" * bool(workers)
+    return Division(title, (*slices[:2], *workers, *mapped, *slices[2:]))
 
 
 def divide_gpu(gpu: Gpu, variables: int, hidden: int) -> Division | None:

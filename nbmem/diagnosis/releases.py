@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from nbmem.model.findings import Remedy
+from nbmem.model.findings import Remedy, Target
 from nbmem.model.holders import Holder
 
 
 def release_remedies(holders: Sequence[Holder]) -> list[Remedy]:
-    """Returns one for each variable, one for all that IPython keeps, and one for figures."""
-    remedies = [
+    """Returns holders' own, one for each variable, one for what IPython keeps, one for figures."""
+    remedies = own_remedies(holders)
+    remedies += [
         Remedy(
             f"Delete `{holder.name}` once you are done with it.",
             f"%nbmem free {holder.name}",
@@ -17,6 +18,17 @@ def release_remedies(holders: Sequence[Holder]) -> list[Remedy]:
         )
         for holder in holders
         if holder.kind == "variable" and holder.name.isidentifier()
+        if holder.workers * 2 <= holder.ram
+    ]
+    remedies += [
+        Remedy(
+            f"Delete {holder.label} once you are done with them.",
+            f"%nbmem free {' '.join(holder.candidates)}",
+            holder.ram,
+            targets=tuple(Target("variable", name) for name in holder.candidates),
+        )
+        for holder in holders
+        if holder.candidates
     ]
     if hidden := [holder for holder in holders if holder.kind in ("output", "traceback")]:
         cost = "large cached outputs and the last error's locals go"
@@ -24,6 +36,11 @@ def release_remedies(holders: Sequence[Holder]) -> list[Remedy]:
     if figures := [holder for holder in holders if holder.kind == "figure"]:
         remedies.append(close_figures(figures[0]))
     return remedies
+
+
+def own_remedies(holders: Sequence[Holder]) -> list[Remedy]:
+    remedies = (holder.remedy for holder in holders if holder.remedy)
+    return list({remedy.code or remedy.text: remedy for remedy in remedies}.values())
 
 
 def release_hidden(hidden: Sequence[Holder], returns: int, cost: str | None = None) -> Remedy:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nbmem.diagnosis.releases import close_figures, release_hidden
+from nbmem.diagnosis.releases import close_figures, own_remedies, release_hidden
 from nbmem.model.findings import Finding, Remedy, Target
 from nbmem.model.holders import Holder, as_label, in_words, size_in_words
 from nbmem.model.sizes import MIB, format_size
@@ -48,8 +48,8 @@ def still_held(
 
 
 def _remedies(holders: list[Holder], size: int) -> list[Remedy]:
-    variables = [holder for holder in holders if holder.kind == "variable"]
-    remedies = []
+    variables = [holder for holder in holders if holder.kind == "variable" and not holder.remedy]
+    remedies = own_remedies(holders)
     if hidden := [holder for holder in holders if holder.kind in ("output", "traceback")]:
         remedies.append(release_hidden(hidden, size * (len(hidden) == len(holders))))
     remedies += [close_figures(holder) for holder in holders if holder.kind == "figure"][:1]

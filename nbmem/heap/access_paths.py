@@ -36,6 +36,15 @@ def spell(chain: Sequence[object]) -> tuple[list[str], object]:
     return spellings, chain[position]
 
 
+def extended(name: str, spelling: str) -> str:
+    """A root's name may be prose, with the part to extend in backticks."""
+    before, tick, rest = name.partition("`")
+    if not tick:
+        return name + spelling
+    code, _, after = rest.partition("`")
+    return f"{before}`{code}{spelling}`{after}"
+
+
 def _next_steps(parent: object, ahead: Sequence[object]) -> tuple[list[str], int] | None:
     """One typed step may pass several objects: an instance's dictionary, a closure's cell."""
     for distance, child in reversed(list(enumerate(ahead, 1))):

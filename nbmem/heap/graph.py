@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
-from nbmem.heap.residency import Residency
+from nbmem.heap.residency import Pages, Residency
 from nbmem.heap.walk import Node, Walk
-from nbmem.model.tally import ABSENT, RAM, Tally
+from nbmem.model.tally import ABSENT, MAPPED, RAM, Tally
 
 
 class Graph:
@@ -22,16 +22,19 @@ class Graph:
             objects += node.size * multiple
             spread += node.spread * multiple
             if node.buffer:
-                present, absent = self._buffers[number]
-                total[node.buffer.place, node.buffer.use] += round(present * multiple)
-                total[ABSENT, node.buffer.use] += round(absent * multiple)
+                size, (own, mapped, is_file) = self._buffers[number]
+                total[node.buffer.place, node.buffer.use] += round(own * multiple)
+                if own < size:
+                    use = "external" if is_file else node.buffer.use
+                    total[MAPPED, use] += round(mapped * multiple)
+                    total[ABSENT, use] += round((size - own - mapped) * multiple)
         total[RAM, "objects"] += round(objects)
         total[RAM, "common objects"] += round(spread)
         return total
 
     def weight(self, node: Node) -> float:
         """The bytes of one node, wherever they are."""
-        own = node.size + node.spread + (sum(self._buffers[node.number]) if node.buffer else 0)
+        own = node.size + node.spread + (self._buffers[node.number][0] if node.buffer else 0)
         return own * self._multiples[node.number]
 
     def discovered_weights(self) -> list[float]:
@@ -43,6 +46,11 @@ class Graph:
         return weights
 
     def is_estimate(self, number: int) -> bool:
+        node = self.nodes[number]
+        is_native = node.buffer is not None and node.buffer.use in ("native", "joint")
+        return self.is_sampled(number) or is_native
+
+    def is_sampled(self, number: int) -> bool:
         return self._multiples[number] > 1 or self.nodes[number].is_cut_short
 
     def reach(self, starts: Iterable[int]) -> set[int]:
@@ -91,12 +99,11 @@ def _multiples(nodes: list[Node]) -> list[float]:
     return multiples
 
 
-def _buffer_sizes(nodes: list[Node]) -> dict[int, tuple[int, int]]:
-    """The bytes of each buffer that are in memory and that are not, with overlaps counted once."""
+def _buffer_sizes(nodes: list[Node]) -> dict[int, tuple[int, Pages]]:
+    """The bytes of each buffer, and which of them are in memory. Overlaps count once."""
     residency, sizes = Residency(), {}
     for node, place, start, size in _without_overlaps(nodes):
-        present = residency.resident_bytes(start, size) if place == RAM else size
-        sizes[node.number] = present, size - present
+        sizes[node.number] = size, residency.pages(start, size) if place == RAM else Pages(size)
     return sizes
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbmem.heap import finalizers, libraries, safe_iteration
+from nbmem.heap import finalizers, libraries, opaque, safe_iteration
 from nbmem.heap.modules import is_library_file
 from nbmem.heap.parts import WIDE, Buffer, TypeReader, Unread, WideContainer
 from nbmem.heap.safe_inspect import attributes, class_dict, class_flags, is_a, module_of, mro
@@ -26,6 +26,8 @@ class Kind(enum.Enum):
     COMPOSITE = enum.auto()
     SINGULAR = enum.auto()
     """Is looked up by identity, whatever its reference count says."""
+    OPAQUE = enum.auto()
+    """May hold memory that cannot be seen. Each is a node, so that an estimate can hang on it."""
     BUFFER = enum.auto()
     WIDE = enum.auto()
     UNREAD = enum.auto()
@@ -82,6 +84,7 @@ def _layout_of(example: object) -> Layout:
     contents: Callable[[Any], list[Any]]
     if reader := libraries.reader_of(kind):
         how = Kind.SINGULAR if reader.identity == "wrapper" else Kind.COMPOSITE
+        how = Kind.OPAQUE if reader.is_opaque else how
         contents = functools.partial(_library_contents, reader)
         return Layout(how, object.__sizeof__, overhead, contents, reader.family, reader)
     sizeof = _built_in_sizeof(example)
@@ -93,6 +96,10 @@ def _layout_of(example: object) -> Layout:
             if kind is not base:
                 contents = functools.partial(_subclass_contents, base, contents)
             return Layout(Kind.COMPOSITE, sizeof, overhead, contents, "container")
+    if opaque.is_opaque(example):
+        return Layout(
+            Kind.OPAQUE, sizeof, overhead, has_outward_del=finalizers.has_outward_del(kind)
+        )
     if finalizers.has_outward_del(kind):
         return Layout(Kind.SINGULAR, sizeof, overhead, has_outward_del=True)
     how = Kind.SINGULAR if issubclass(kind, (type, types.ModuleType)) else Kind.COMPOSITE

@@ -1,7 +1,8 @@
 """Divides a graph's bytes among its holders, so that each byte counts once."""
 
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from nbmem.heap.describe import describe, length_of
@@ -9,9 +10,10 @@ from nbmem.heap.graph import Graph
 from nbmem.heap.parts import Root
 from nbmem.heap.safe_inspect import class_name
 from nbmem.heap.walk import Node, Walk
-from nbmem.model.holders import HOLDER_KINDS, Family
+from nbmem.model.holders import HOLDER_KINDS, Family, as_label, in_words
+from nbmem.model.retention import Part, Retention
 from nbmem.model.sizes import KIB, MIB
-from nbmem.model.tally import Tally
+from nbmem.model.tally import RAM, WORKER, Tally
 
 _WORTH_LISTING = 64 * KIB
 _LARGE_GLOBAL = 8 * MIB
@@ -42,11 +44,31 @@ class Account:
     """Time ran out before all of it was seen."""
     is_unread: bool = False
     """It has an object that could not be measured."""
+    is_sampled: bool = False
+    is_plot: bool = False
+    """It reaches a matplotlib figure."""
+    node: int | None = None
+    """Where its root starts in the walk's graph."""
+    candidates: tuple[str, ...] = ()
+    """It is no holder, but an estimate that these have between them."""
+    workers: dict[int, int] = field(default_factory=dict)
+    """The sizes of the worker processes that it owns, by pid."""
+    retention: Retention | None = None
+    copied: Retention | None = None
+    parts: list[Part] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.name, self.kind = self.root.name, self.root.kind
         self.execution_count = self.root.execution_count
         self.group = self.root.group or self.name
+
+    @property
+    def in_workers(self) -> int:
+        return sum(self.workers.values())
+
+    @property
+    def weight(self) -> int:
+        return self.owned.size + self.owned.mapped + self.in_workers
 
 
 class HolderLedger:
@@ -58,11 +80,12 @@ class HolderLedger:
         graph: Graph,
         finalized: Collection[object] | None = None,
         most_accounts: int | None = None,
+        workers: Mapping[int, int] | None = None,
     ) -> None:
-        """`finalized` are the ids of objects that have a finalizer registered."""
+        """`finalized` are the ids of objects with a registered finalizer; `workers` has sizes."""
         accounts, bits = _open_accounts(walk, graph, most_accounts)
         members = defaultdict(list)
-        for number, mask in enumerate(graph.spread_bits(bits)):
+        for number, mask in enumerate(masks := graph.spread_bits(bits)):
             members[mask].append(number)
         self._pools = {mask: graph.tally(numbers) for mask, numbers in members.items() if mask}
         self._finalized = {
@@ -72,32 +95,55 @@ class HolderLedger:
             if node.key in (finalized or ()) or walk.layouts.of(node.value).has_outward_del
         }
 
+        has_plots = "matplotlib.figure" in sys.modules
         sharers = {
             mask: [accounts[bit.bit_length() - 2] for bit in _bits_of(mask & ~_UNLISTED)]
             for mask in self._pools
         }
         for mask, pool in self._pools.items():
             is_estimate = any(map(graph.is_estimate, members[mask]))
+            is_sampled = is_estimate and any(map(graph.is_sampled, members[mask]))
             is_cut_short = any(graph.nodes[number].is_cut_short for number in members[mask])
+            is_plot = has_plots and any(
+                class_name(type(graph.nodes[number].value)) == "Figure" for number in members[mask]
+            )
             is_unread = any(graph.nodes[number].is_unread for number in members[mask])
             for account in sharers[mask]:
                 account.is_unread |= is_unread
                 account.is_cut_short |= is_cut_short
                 account.reach.update(pool)
                 account.estimated |= is_estimate
+                account.is_sampled |= is_sampled
+                account.is_plot |= is_plot
                 if mask == account.bit:
                     account.alone = pool.returnable()
         reaches = {account: account.reach.size for account in accounts}
+        owners: dict[int, Account] = {}
         for mask, pool in sorted(self._pools.items(), key=lambda item: item[1].size):
             if sharers[mask]:
-                owner = _owner(pool, sharers[mask], reaches)
+                owner = owners[mask] = _owner(pool, sharers[mask], reaches)
+                if joint := _joint_account(pool, sharers[mask]):
+                    accounts.append(joint)
+                    pool = Tally(pool - joint.owned)
                 owner.owned.update(pool)
                 for account in sharers[mask]:
                     if account is not owner:
                         account.shares_with = owner.name
+        self.node_owners = [owners.get(mask) for mask in masks]
+        """By the graph's numbers. Whoever outlines the accounts empties it afterwards."""
+        handles = (n for n in graph.nodes if n.buffer and n.buffer.place == WORKER)
+        claims = (
+            {n.buffer.address: sharers.get(masks[n.number], []) for n in handles if n.buffer}
+            if workers
+            else {}
+        )
+        _assign_workers(workers or {}, claims, reaches)
         self.is_cut_short = any(account.is_cut_short for account in accounts)
-        listed = filter(_is_worth_listing, accounts)
-        self.accounts = sorted(listed, key=lambda a: (a.owned.size, reaches[a]), reverse=True)
+        self.accounts = list(filter(_is_worth_listing, accounts))
+        self.sort()
+
+    def sort(self) -> None:
+        self.accounts.sort(key=lambda account: (account.weight, account.reach.size), reverse=True)
 
     def held_only_by(self, accounts: Iterable[Account]) -> Tally:
         """What dropping all of these would return."""
@@ -155,11 +201,12 @@ def _open_accounts(
                 bits[node.number] |= _UNLISTED
     accounts: list[Account] = []
     for roots in groups.values():
-        root, _ = max(roots, key=lambda entry: weights[entry[1].number])
+        root, start = max(roots, key=lambda entry: weights[entry[1].number])
         layout, bit = walk.layouts.of(root.value), 2 << len(accounts)
         description, items = describe(root.value, walk.layouts), length_of(root.value)
         bare = root._replace(value=None)
         accounts.append(Account(bare, layout.family, description, items, id(root.value), bit))
+        accounts[-1].node = start.number
         for _, node in roots:
             bits[node.number] |= bit
     return accounts, bits
@@ -198,6 +245,31 @@ def _owner(pool: Tally, sharers: list[Account], reaches: dict[Account, int]) -> 
     return closest
 
 
+def _joint_account(pool: Tally, sharers: list[Account]) -> Account | None:
+    names = tuple(account.name for account in sharers if account.kind == "variable")
+    if not pool[RAM, "joint"] or len(names) < 2:
+        return None
+    root = Root(in_words(map(as_label, names)), "variable", None)
+    account = Account(root, "object", "native memory, between them", None, identity=0, bit=0)
+    account.owned = account.reach = account.alone = Tally({(RAM, "joint"): pool[RAM, "joint"]})
+    account.candidates, account.estimated = names, True
+    return account
+
+
+def _assign_workers(
+    sizes: Mapping[int, int], claims: dict[int, list[Account]], reaches: dict[Account, int]
+) -> None:
+    """A list of pools has them before one pool does, and a pool before a result that names it."""
+    counts = Counter(account for claimants in claims.values() for account in claimants)
+    for pid in claims.keys() & sizes.keys():
+        if claimants := claims[pid]:
+            owner = min(
+                claimants, key=lambda a: (HOLDER_KINDS.index(a.kind), -counts[a], reaches[a])
+            )
+            owner.workers[pid] = sizes[pid]
+
+
 def _is_worth_listing(account: Account) -> bool:
     reach = account.reach
-    return account.is_unread or reach.gpu > 0 or reach.ram + reach.absent >= _WORTH_LISTING
+    size = reach.ram + reach.absent + reach.mapped + account.in_workers
+    return account.is_unread or reach.gpu > 0 or size >= _WORTH_LISTING

@@ -51,6 +51,8 @@ class WalkBoundary:
                     yield Root(f"{module}.{name}", "module", value, is_library=True)
                 elif is_a(value, type) and module_of(value) == module:
                     for attribute, member in list(class_dict(value).items()):
+                        if type(member) is property:
+                            attribute, member = f"{attribute}.fget", member.fget
                         kind = type(member)
                         if kind is _CACHE or ((kind is dict or kind is list) and member):
                             path = f"{module}.{name}.{attribute}"

@@ -72,3 +72,9 @@ class TypeReader:
     is_view: Callable[[Any], bool] | None = None
     identity: Literal["object", "wrapper"] = "object"
     """A wrapper is made on demand, so its reference count does not show that it is shared."""
+    is_opaque: bool = False
+    """It may hold more than `contents` tells, and can be charged with a cell's growth."""
+    expected: Callable[[Any], int] | None = None
+    """Of such growth, what it should get before any other object."""
+    copier: Callable[[Any], str | None] | None = None
+    """The method that makes a copy of just its own elements, if it borrows them."""

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbmem.heap.access_paths import spell
+from nbmem.heap.access_paths import extended, spell
 from nbmem.heap.describe import describe, is_view, length_of
 from nbmem.heap.graph import Graph
 from nbmem.heap.layouts import Kind, Layout
+from nbmem.heap.outline import outline, outline_of_chain
 from nbmem.heap.parts import Root
+from nbmem.heap.retention import Recogniser
 from nbmem.heap.walk import Key, Node, Trail, Walk
+from nbmem.model.retention import Retention
 from nbmem.model.sizes import KIB
 from nbmem.model.tally import RAM, Tally
 
@@ -32,6 +35,7 @@ class Marks(NamedTuple):
     is_cut_short: bool = False
     is_sampled: bool = False
     """It has large parts that are not among the marks."""
+    retention: Retention | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Path:
     estimated: bool
     is_cut_short: bool
     is_view: bool
+    retention: Retention | None
 
 
 class Search(NamedTuple):
@@ -101,9 +106,13 @@ def mark(walk: Walk, *, own_only: bool) -> Marks:
         and (node is whole or _is_recognisable(node, layouts[node.number], graph))
         and not (own_only and is_in_graph[node.number])
     }
-    is_sampled = any(graph.is_estimate(node.number) for node in parts if node.key in types)
+    is_sampled = any(graph.is_sampled(node.number) for node in parts if node.key in types)
     tally = graph.tally(node.number for node in parts)
-    return Marks(types, whole.key, tally, walk.is_cut_short, is_sampled or walk.was_thinned)
+    marks = Marks(types, whole.key, tally, walk.is_cut_short, is_sampled or walk.was_thinned)
+    if own_only:
+        return marks
+    top = outline(walk, whole, graph.weight)
+    return marks._replace(retention=Recogniser(walk).retention(walk.roots[0][0].name, top))
 
 
 def _is_recognisable(node: Node, layout: Layout, graph: Graph) -> bool:
@@ -128,7 +137,7 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
     whole = next((node.number for node in nodes if node.key == marks.whole), None)
     leading = _leading_to(targets, graph)
 
-    endings: dict[str, tuple[Root, object, set[int]]] = {}
+    endings: dict[str, tuple[Root, list[object], object, set[int]]] = {}
     library_visits: Counter[int] = Counter()
     for root, node in walk.roots:
         if node.number in leading:
@@ -138,15 +147,15 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
             for chain, reached in _condensed(root.value, routes, walk):
                 spellings, end = spell(chain)
                 for spelling in spellings:
-                    name = _extended(root.name, spelling)
-                    endings.setdefault(name, (root, end, set()))[2].update(reached)
+                    name = extended(root.name, spelling)
+                    endings.setdefault(name, (root, chain, end, set()))[3].update(reached)
 
-    kept = {name: graph.reach(ending[2]) for name, ending in list(endings.items())[:_MOST_PATHS]}
+    kept = {name: graph.reach(ending[3]) for name, ending in list(endings.items())[:_MOST_PATHS]}
     holders = Counter(number for numbers in kept.values() for number in numbers)
     least = max(_WORTH_A_PATH, marks.tally.size // 100)
-    paths = []
+    paths, recogniser = [], Recogniser(walk)
     for name, numbers in kept.items():
-        root, end, reached = endings[name]
+        root, chain, end, reached = endings[name]
         holds = graph.tally(numbers)
         if whole in reached or holds.size >= least:
             alone = graph.tally(number for number in numbers if holders[number] == 1).returnable()
@@ -161,19 +170,11 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
                 estimated=any(map(graph.is_estimate, numbers)),
                 is_cut_short=walk.is_cut_short or (is_partial and whole not in reached),
                 is_view=is_view(end, walk.layouts),
+                retention=recogniser.on_the_way(root.name, outline_of_chain(chain, holds.size)),
             )
             paths.append(path)
     paths.sort(key=lambda path: -round(path.holds.size / _WORTH_A_PATH))
     return Search(paths, walk.is_cut_short or walk.was_thinned, walk.has_seen_libraries)
-
-
-def _extended(name: str, spelling: str) -> str:
-    """A root's name may be prose, with the part to extend in backticks."""
-    before, tick, rest = name.partition("`")
-    if not tick:
-        return name + spelling
-    code, _, after = rest.partition("`")
-    return f"{before}`{code}{spelling}`{after}"
 
 
 def _leading_to(targets: set[int], graph: Graph) -> set[int]:

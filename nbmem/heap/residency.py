@@ -1,10 +1,11 @@
-"""How much of a buffer takes RAM: the pages that were written, and none that a file still backs."""
+"""How much of a buffer takes RAM: the pages that were written, and those of a mapped file."""
 
 import bisect
 import ctypes
 import mmap
 import re
 import sys
+from typing import NamedTuple
 
 from nbmem.model.sizes import MIB
 
@@ -16,39 +17,46 @@ _WINDOW_PAGES = 256
 _MOST_WINDOWS = 64
 
 # Shared memory has a path too, but no file to drop its pages to.
-_FILE_MAPPING = rb"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ \d+ +/(?!dev/|memfd:|SYSV|anon_hugepage)"
-# By the top byte of a `pagemap` entry: present (0x80), and not a file's page (0x20).
-_IS_COPIED = bytes(flags & 0xA0 == 0x80 for flags in range(256))
+_FILE_MAPPING = rb"(?m)^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/(?!dev/|memfd:|SYSV|anon_hugepage)"
+# By the top byte of a `pagemap` entry: 0x80 is present, and 0x20 a file's page.
+_COPIED, _OF_FILE = 0x80, 0xA0
+_PAGE_STATES = bytes(flags & 0xA0 for flags in range(256))
+
+
+class Pages(NamedTuple):
+    own: int
+    mapped: int = 0
+    """Resident, but the OS can drop them."""
+    is_file: bool = False
 
 
 class Residency:
     def __init__(self) -> None:
-        self._files: list[tuple[int, int, bool]] | None = None
+        self._files: list[tuple[int, int]] | None = None
 
-    def resident_bytes(self, address: int, size: int) -> int:
+    def pages(self, address: int, size: int) -> Pages:
         if sys.platform != "linux" or size < _PAGE or address < 0:
-            return size
+            return Pages(size)
         if self._files is None:
             self._files = _read_file_mappings()
         position = bisect.bisect(self._files, address, key=lambda mapping: mapping[0])
-        _, end, is_copy_on_write = self._files[position - 1] if position else (0, 0, False)
-        if address < end:
-            return _copied_bytes(address, size) if is_copy_on_write else 0
-        return size if size < _WORTH_ASKING else min(size, _touched_bytes(address, size))
+        if position and address < self._files[position - 1][1]:
+            return _file_pages(address, size)
+        return Pages(size if size < _WORTH_ASKING else min(size, _touched_bytes(address, size)))
 
 
-def _read_file_mappings() -> list[tuple[int, int, bool]]:
-    """The start and end of each, in order, and whether writing to it makes a private copy."""
+def _read_file_mappings() -> list[tuple[int, int]]:
+    """The start and end of each, in order."""
     try:
         with open("/proc/self/maps", "rb") as maps:
             found = re.findall(_FILE_MAPPING, maps.read())
     except OSError:
         return []
-    return [(int(start, 16), int(end, 16), mode == b"rw-p") for start, end, mode in found]
+    return [(int(start, 16), int(end, 16)) for start, end in found]
 
 
-def _copied_bytes(address: int, size: int) -> int:
-    """Returns the written pages of a private file mapping, such as trained safetensors weights."""
+def _file_pages(address: int, size: int) -> Pages:
+    """Written pages of a private mapping, such as trained safetensors weights, are its own."""
     first, count = address // _PAGE, size // _PAGE
     step, flags = max(_WINDOW_PAGES, count // _MOST_WINDOWS), b""
     try:
@@ -57,8 +65,10 @@ def _copied_bytes(address: int, size: int) -> int:
                 pagemap.seek((first + offset) * 8)
                 flags += pagemap.read(min(_WINDOW_PAGES, count - offset) * 8)[7::8]
     except OSError:
-        return 0
-    return size * flags.translate(_IS_COPIED).count(1) // max(1, len(flags))
+        return Pages(0, 0, is_file=True)
+    states = flags.translate(_PAGE_STATES)
+    own, mapped = (size * states.count(s) // max(1, len(flags)) for s in (_COPIED, _OF_FILE))
+    return Pages(own, mapped, is_file=True)
 
 
 def _touched_bytes(address: int, size: int) -> int:

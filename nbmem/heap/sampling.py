@@ -22,6 +22,7 @@ _COMMON = 64
 _NUMBERS = {int, float, bool, type(None)}
 _PLAIN_HASH: object = object.__hash__
 _SKIPS_A_SECOND = 10_000_000
+_SCANNED = (Kind.ATOM, Kind.COMPOSITE, Kind.OPAQUE)
 
 
 def in_random_order(wide: WideContainer, seconds: float) -> Iterator[object]:
@@ -77,7 +78,7 @@ class Scan:
             inner: list[object] = []
             for alike in _by_type(values):
                 layout = self._layouts.of(alike[0])
-                if layout.kind not in (Kind.ATOM, Kind.COMPOSITE) or callable(alike[0]):
+                if layout.kind not in _SCANNED or callable(alike[0]):
                     continue
                 bulk = layout.reader.bulk if layout.reader else None
                 measure: Any = len if _has_plain_length(alike[0]) else bulk or layout.sizeof
@@ -85,7 +86,7 @@ class Scan:
                 unit = 8 if measure is len and layout.kind is Kind.COMPOSITE else 1
                 if max(sizes) * unit >= _LARGE:
                     return True
-                if layout.kind is Kind.COMPOSITE and not bulk and sum(sizes) * unit < MIB:
+                if layout.kind is not Kind.ATOM and not bulk and sum(sizes) * unit < MIB:
                     inner += gc.get_referents(*alike)
             values = inner
         return False

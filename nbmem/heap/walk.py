@@ -55,6 +55,8 @@ class Node:
     stands_for: float = 1
     is_cut_short: bool = False
     is_unread: bool = False
+    trail: Trail = None
+    """Of a sample: the way to its container."""
 
 
 _Queue = deque[tuple[object, Node, Trail]]
@@ -131,6 +133,13 @@ class Walk:
                 del self.by_key[id(root.value)], self.nodes[-1], self.roots[-1]
         self._resume(deadline)
         self.has_seen_libraries = not self._unfinished
+
+    def attach(self, node: Node, buffer: Buffer) -> None:
+        """Hangs memory on an object that does not show it. The latest size counts."""
+        target = self._node_of_buffer(buffer, node)
+        if buffer.address < 0:
+            target.buffer = buffer
+        self._link(node, target, (node.value, None))
 
     def _add_root(self, root: Root, queue: _Queue) -> None:
         is_object = self.layouts.of(root.value).kind not in (Kind.IGNORED, Kind.BUFFER, Kind.WIDE)
@@ -264,6 +273,7 @@ class Walk:
         wide, node, trail = waiting
         sample, queue, taken = self._new_sample(node, 1), _Queue(), 0
         notable: set[int] = set()
+        sample.trail = trail
         try:
             if wide.length > _WORTH_SAMPLING:
                 found = self._scan.notable_members(wide, self._part_way_to(deadline, 0.8))

@@ -15,7 +15,9 @@ Role = Literal["own", "workers", "hidden", "cache", "overhead", "others", "unkno
 class Target(Value):
     """What a remedy releases: a holder, or the allocators' caches."""
 
-    kind: Literal["variable", "output", "traceback", "figure", "module", "other", "caches"]
+    kind: Literal[
+        "variable", "output", "traceback", "figure", "module", "other", "caches", "workers"
+    ]
     name: str = ""
     execution_count: int | None = None
 

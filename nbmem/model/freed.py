@@ -15,6 +15,8 @@ class FreeStep(Value):
     gpu: int | None
     cost: str | None = None
     error: str | None = None
+    estimated: bool = False
+    """The forecast rests on an estimate of native memory."""
 
 
 @dataclass(frozen=True, slots=True)

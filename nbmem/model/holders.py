@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbmem.model.explanation import Division
-from nbmem.model.findings import Target
+from nbmem.model.findings import Remedy, Target
 from nbmem.model.sizes import format_size
 from nbmem.model.value import Shown, Value, Values
 
@@ -44,7 +44,7 @@ class Holder(Value, Shown):
     """What it also keeps alive, but which is counted under another holder."""
     shared_with: str | None = None
     not_resident: int = 0
-    """Mapped files, and pages that were never written."""
+    """Pages that were never written, and those of mapped files that were not read."""
     family: Family = "object"
     at_least: bool = False
     """Time ran out while it was measured, so its sizes may be far too low."""
@@ -53,6 +53,20 @@ class Holder(Value, Shown):
     is_view: bool = False
     variable: str | None = None
     """In `why`, the variable at which the path starts."""
+    native: int = 0
+    """Of `ram`, what is estimated from the growth of the cells that made or used it."""
+    candidates: tuple[str, ...] = ()
+    """The variables that hold it between them, where that cannot be told apart."""
+    workers: int = 0
+    """Of `ram`, what is in the worker processes that it owns."""
+    mapped: int = 0
+    """Of `ram`, the pages of mapped files, which the OS can drop."""
+    inside: str | None = None
+    """The path of the container in it that has most of its bytes; in a flag, that grew."""
+    inside_items: int | None = None
+    reason: str | None = None
+    """How it keeps its memory, where that is by hooks, a cache, views or the like."""
+    remedy: Remedy | None = None
 
     @property
     def label(self) -> str:

@@ -6,8 +6,13 @@ from typing import Literal
 
 RAM = "ram"
 ABSENT = "absent"
-"""Address space with no RAM behind it: mapped files, and pages never written. Any other place is a
-device as frameworks name it, such as `cuda:1`."""
+"""Address space with no RAM behind it: mapped files, and pages never written. A place that is not
+named here is a device as frameworks name it, such as `cuda:1`."""
+MAPPED = "mapped"
+"""Pages of a mapped file that are resident, and that the OS can drop."""
+WORKER = "worker"
+"""A child process. Its pid stands in for an address, and its size is known only outside."""
+_NOT_DEVICES = (RAM, ABSENT, MAPPED, WORKER)
 
 Use = Literal[
     "weights",
@@ -18,9 +23,16 @@ Use = Literal[
     "saved",
     "objects",
     "common objects",
+    "external",
+    "native",
+    "joint",
 ]
 """`saved` is seen only by autograd. `common objects` are small strings and numbers, of which each
-container that has them bears a share. A buffer with several uses counts under the first."""
+container that has them bears a share. A buffer with several uses counts under the first.
+
+`external` is data that came neither from malloc nor from Python's or Arrow's allocator. `native` is
+an estimate of what an opaque object holds, and `joint` one for several that cannot be told apart.
+"""
 
 USES: tuple[Use, ...] = typing.get_args(Use)
 
@@ -39,17 +51,25 @@ class Tally(Counter[tuple[str, Use]]):
         return self.at(ABSENT)
 
     @property
+    def mapped(self) -> int:
+        return self.at(MAPPED)
+
+    @property
+    def native(self) -> int:
+        return self.at(RAM, "native", "joint")
+
+    @property
     def devices(self) -> dict[str, int]:
-        places = {place for (place, _), size in self.items() if size} - {RAM, ABSENT}
+        places = {place for (place, _), size in self.items() if size}.difference(_NOT_DEVICES)
         return {place: self.at(place) for place in sorted(places)}
 
     @property
     def gpu(self) -> int:
-        return sum(size for (place, _), size in self.items() if place not in (RAM, ABSENT))
+        return sum(size for (place, _), size in self.items() if place not in _NOT_DEVICES)
 
     @property
     def size(self) -> int:
-        return sum(size for (place, _), size in self.items() if place != ABSENT)
+        return sum(size for (place, _), size in self.items() if place not in (ABSENT, MAPPED))
 
     @property
     def has_graph(self) -> bool:

@@ -12,7 +12,7 @@ from nbmem.render.blocks import Block, Card, Heading, Prose, Row, Step, Table, V
 from nbmem.render.views import view
 from nbmem.render.views.cells import cell_charts
 from nbmem.render.views.findings import finding_blocks
-from nbmem.render.views.holders import holder_table
+from nbmem.render.views.holders import advice, holder_table
 
 _WORTH_A_BADGE = 32 * MIB
 _MAX_PATHS = 8
@@ -55,7 +55,7 @@ def is_weighty(holder: Holder) -> bool:
 
 def is_path(holder: Holder) -> bool:
     """Whether `why` can be asked of it. An error's locals and a figure have only a phrase."""
-    return holder.kind in ("variable", "output")
+    return holder.kind in ("variable", "output") and not holder.candidates
 
 
 def is_deletable(holder: Holder) -> bool:
@@ -81,6 +81,7 @@ def freed_card(freed: Freed) -> Card:
 def why_card(holders: Holders) -> Card:
     blocks: list[Block] = [Heading(holders.title)]
     blocks += [Step(h.label, format_size(h.ram + h.gpu + h.shared)) for h in holders[:_MAX_PATHS]]
+    blocks += advice(holders[:_MAX_PATHS])
     more = [f"And {len(holders) - _MAX_PATHS:,} more."] if len(holders) > _MAX_PATHS else []
     return Card([*blocks, *(Prose(note, muted=True) for note in (*more, *holders.notes))])
 

@@ -229,6 +229,7 @@ class Watchdog:
             timeline=self._samples.timeline(ask.since),
             journal_error=self._recorder.error,
             oom_killed_at=self._evidence.oom_killed_at,
+            worker_sizes=self._workers.sizes,
         )
         self._has_told_of_nothing = answer.is_empty
         return answer

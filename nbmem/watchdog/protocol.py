@@ -99,6 +99,8 @@ class Answer(NamedTuple):
     journal_error: str | None
     oom_killed_at: float | None
     """When the OS's count of OOM kills last rose: 0 if never, None if it keeps no count."""
+    worker_sizes: dict[int, int]
+    """By pid."""
 
     @property
     def is_empty(self) -> bool:

@@ -1,8 +1,11 @@
 """Flags, the guard, and deaths."""
 
+from dataclasses import replace
+
 from nbmem.diagnosis import guard, postmortem
 from nbmem.diagnosis.flags import CellFacts, Thresholds, raise_flags
-from nbmem.diagnosis.oom.host import explain_kill
+from nbmem.diagnosis.oom.host import HostFacts, explain_kill, explain_ram
+from nbmem.diagnosis.retention import explain_retention
 from nbmem.diagnosis.still_held import still_held
 from nbmem.model.cells import CellRecord, RamUse
 from nbmem.model.guard import Alarm, WorkerKill
@@ -11,6 +14,7 @@ from nbmem.model.life import Death, Identity, RunningCell
 from nbmem.model.message import Message
 from nbmem.model.postmortem import LastMoments
 from nbmem.model.readings import Headroom, Ram
+from nbmem.model.retention import Retention
 from nbmem.model.sizes import GIB, MIB
 from tests.diagnosis.case import finds
 
@@ -64,6 +68,35 @@ def runs(count):
 @finds("near-limit", on=2 * GIB - MIB, not_on=2 * GIB)
 def room_for_another_run(available):
     return flags(record(2 * GIB), available=available)
+
+
+def with_reason(name, retention):
+    reason, remedy = explain_retention(name, retention)
+    return Holder(name, "variable", retention.size, 0, 0, reason=reason, remedy=remedy)
+
+
+@finds("workers-copy-data", on=GIB, not_on=10 * MIB)
+def list_in_a_data_set(size):
+    copied = Retention("copied", size, 4, paths=("loader.dataset.paths",), container="list")
+    facts = CellFacts(
+        runs=[replace(record(0), tree_peak=5 * GIB)],
+        previous=None,
+        workers=(0, 0),
+        passing_files=0,
+        left_in_malloc=0,
+        room=Headroom(64 * GIB, "cgroup", 60 * GIB),
+        thresholds=THRESHOLDS,
+        loaders=[with_reason("loader", copied)],
+    )
+    return raise_flags(facts, [])
+
+
+@finds("indirectly-held", on=2 * GIB, not_on=10 * MIB)
+def cache_under_a_ram_error(size):
+    holder = with_reason("load", Retention("cache", size, 12, paths=("load",)))
+    message = Message("host_oom", "numpy", {"requested": GIB})
+    facts = HostFacts(message, Ram(3 * GIB, 100 * MIB, 4 * GIB), indirect=[(holder, size)])
+    return explain_ram(facts).findings
 
 
 @finds("guard-stopped", on=("growing", 1), not_on=("growing", 0))

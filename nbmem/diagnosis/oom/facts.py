@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
+from nbmem.model.holders import Holder
 from nbmem.model.oom import Idle, Kept, SpareGpu, Statement, Work
 
 # A pattern must account for this share of the live tensors, or a quarter of that and the shortfall.
@@ -41,6 +42,8 @@ class TensorFacts:
     """A variable of the failing loop whose value refers to itself."""
     setup: Sequence[str] = ()
     """The statements that made what the failing one uses, nearest first."""
+    indirect: Sequence[tuple[Holder, int]] = ()
+    """Holders with a remedy of their own, and what it returns."""
     free_ram: int = 0
     spare: SpareGpu | None = None
     tools: Tools = field(default_factory=Tools)

@@ -10,6 +10,7 @@ from nbmem.diagnosis.oom.costly_calls import costly_call
 from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
 from nbmem.diagnosis.oom.setup import Setup
 from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge
+from nbmem.diagnosis.retention import indirectly_held
 from nbmem.model.explanation import Division, Explanation
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.holders import Holder, in_words
@@ -34,6 +35,8 @@ class HostFacts:
     largest: Sequence[Holder] = ()
     held_by_error: int = 0
     setup: Sequence[str] = ()
+    indirect: Sequence[tuple[Holder, int]] = ()
+    """Holders with a remedy of their own, and what it returns."""
 
     @property
     def is_guards(self) -> bool:
@@ -106,9 +109,12 @@ def _findings(facts: HostFacts) -> tuple[Finding, ...]:
         return (*filter(None, [costly]), _larger_than_ram(facts))
     least = max(_NOTABLE, facts.ram.used // 10)
     idle = sorted(facts.idle, key=lambda part: part.size, reverse=True)
-    findings = [idle_finding(part, facts.shortfall) for part in idle if part.size >= least]
+    findings = [indirectly_held(holder, size) for holder, size in facts.indirect if size >= least]
+    findings += [idle_finding(part, facts.shortfall) for part in idle if part.size >= least]
     if costly:
-        is_freeing_enough = findings and facts.shortfall and idle[0].size >= facts.shortfall
+        is_freeing_enough = (
+            idle and findings and facts.shortfall and idle[0].size >= facts.shortfall
+        )
         findings.insert(len(findings) if is_freeing_enough else 0, costly)
     # The guard says for itself what grew.
     return tuple(findings if facts.is_guards and not requested else [*findings, _no_room(facts)])

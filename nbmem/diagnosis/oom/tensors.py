@@ -8,6 +8,7 @@ from nbmem.diagnosis.oom.estimate import estimate_step
 from nbmem.diagnosis.oom.facts import TensorFacts
 from nbmem.diagnosis.oom.idle import idle_finding
 from nbmem.diagnosis.oom.kept import garbage_finding, kept_finding
+from nbmem.diagnosis.retention import indirectly_held
 from nbmem.diagnosis.step_memory import StepMemory
 from nbmem.model.findings import Finding
 from nbmem.model.oom import Work
@@ -30,6 +31,11 @@ def find_patterns(facts: TensorFacts) -> list[Pattern]:
         Pattern(True, k.size, kept_finding(k, facts))
         for k in facts.kept
         if facts.is_telling(k.size)
+    ]
+    found += [
+        Pattern(not found, size, indirectly_held(holder, size))
+        for holder, size in facts.indirect
+        if facts.is_telling(size)
     ]
     if facts.is_telling(facts.garbage):
         found.append(Pattern(True, facts.garbage, garbage_finding(facts)))

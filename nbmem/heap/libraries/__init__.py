@@ -20,6 +20,12 @@ _FILES = {
     "matplotlib": "images",
     "mmap": "mapped",
     "pyarrow": "arrow",
+    "_ctypes": "c_arrays",
+    "_duckdb": "duckdb",
+    **dict.fromkeys(
+        ["multiprocessing", "multiprocess", "subprocess", "joblib", "loky"], "processes"
+    ),
+    **{package: package for package in ("duckdb", "lightgbm", "sklearn", "xgboost")},
     **{package: package for package in ("numpy", "pandas", "polars", "scipy")},
     **{package: key for key, framework in FRAMEWORKS.items() for package in framework.packages},
 }

@@ -13,7 +13,7 @@ def _contents(mapping: mmap.mmap) -> list[Buffer]:
         return []
     size = mmap.mmap.__len__(mapping)
     try:
-        return [Buffer(RAM, ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size)]
+        return [Buffer(RAM, ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size, "external")]
     except TypeError:  # read-only, so a file
         return []
 

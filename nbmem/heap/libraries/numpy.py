@@ -52,8 +52,18 @@ def _is_view(value: object) -> bool:
     return is_a(_ndarray.base.__get__(value), _ndarray)
 
 
+def _copier(value: object) -> str | None:
+    borrows = _ndarray.base.__get__(value) is not None
+    return "copy" if borrows and not _plain(value).dtype.hasobject else None
+
+
 READERS = {
     "ndarray": TypeReader(
-        _contents, _describe, _ndarray.nbytes.__get__, _ndarray.shape.__get__, is_view=_is_view
+        _contents,
+        _describe,
+        _ndarray.nbytes.__get__,
+        _ndarray.shape.__get__,
+        is_view=_is_view,
+        copier=_copier,
     )
 }

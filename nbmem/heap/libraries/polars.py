@@ -5,6 +5,7 @@ columns two frames share. https://arrow.apache.org/docs/format/CDataInterface.ht
 """
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
@@ -83,7 +84,7 @@ def _buffers(schema: _Schema, array: _ArrowArray) -> Iterator[Buffer]:
         sizes += listed[: array.n_buffers - 3]
     for position, size in enumerate(sizes[: array.n_buffers]):
         if size and array.buffers[position]:
-            yield Buffer(RAM, array.buffers[position], size)
+            yield Buffer(RAM, array.buffers[position], size, "external")
     for position in range(array.n_children):
         yield from _buffers(schema.children[position].contents, array.children[position].contents)
 
@@ -93,12 +94,25 @@ def _native(value: object) -> Any:
     return stored["_df"] if "_df" in stored else stored["_s"]
 
 
-def _frame(frame: object) -> list[Buffer]:
-    native = _native(frame)
+def _frame(native: Any) -> list[Buffer]:
     columns = (
         native.to_series(i) for i, is_stored in enumerate(_stored_columns(native)) if is_stored
     )
     return [buffer for series in columns for buffer in _column(series)]
+
+
+def frames_in_plan(lazy_frame: object) -> list[Buffer]:
+    """Returns the frames that a query starts from. Any scan in the query would read its files."""
+    nothing = sys.modules["polars"].QueryOptFlags.none()._pyoptflags
+    plan = instance_dict(lazy_frame)["_ldf"].with_optimizations(nothing).visit()
+    found, pending = [], [plan.get_node()]
+    while pending:
+        plan.set_node(pending.pop())
+        if inputs := plan.get_inputs():
+            pending += inputs
+        elif (frame := getattr(plan.view_current_node(), "df", None)) is not None:
+            found += _frame(frame)
+    return found
 
 
 def _stored_columns(native: Any) -> list[bool]:
@@ -117,7 +131,13 @@ def _bulk(value: object) -> int:
 
 
 READERS = {
-    "DataFrame": TypeReader(_frame, lambda frame: str(_shape(frame)), _bulk, _shape, "table"),
+    "DataFrame": TypeReader(
+        lambda frame: _frame(_native(frame)),
+        lambda frame: str(_shape(frame)),
+        _bulk,
+        _shape,
+        "table",
+    ),
     "Series": TypeReader(
         lambda series: _column(_native(series)),
         lambda series: f"({_native(series).len()},) {_native(series).dtype()}",

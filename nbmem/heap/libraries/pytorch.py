@@ -1,12 +1,13 @@
 """PyTorch: storages, gradients, optimizer state, and what autograd saved for the backward pass."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from nbmem.heap.parts import Buffer, TypeReader
-from nbmem.heap.safe_inspect import class_dict, class_name, instance_dict, is_a, mro
+from nbmem.heap.safe_inspect import class_dict, class_name, instance_dict, is_a, module_of, mro
 from nbmem.model.tally import RAM, Use
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ def _storage(storage: Any, use: Use = "data") -> list[Buffer]:
     if device.type == "cuda":
         size = -(-size // _CUDA_BLOCK) * _CUDA_BLOCK
     place = RAM if device.type == "cpu" else f"{device.type}:{device.index or 0}"
+    if not storage.data_ptr():  # a wrapper, whose attributes have the data
+        return []
     users = _use_count(storage._cdata) - 1
     if device.type == "mps":  # its pointers are handles, a few bytes apart
         return [Buffer(place, -storage._cdata << 40, size, use, max(1, users))]
@@ -143,7 +146,26 @@ def _tensors_in(*mappings: Any) -> Iterator[object]:
 
 def _module(module: object) -> list[Buffer]:
     tensors = _tensors_in(instance_dict(module).get("_buffers"))
-    return [buffer for tensor in tensors for buffer in _buffers(tensor, "weights")]
+    found = [buffer for tensor in tensors for buffer in _buffers(tensor, "weights")]
+    if module_of(type(module)).startswith(("torch.ao.nn.", "torch.nn.quantized")):
+        found.append(Buffer.owned_by(module, RAM, _packed_size(module), "weights"))
+    return found
+
+
+def _packed_size(layer: object) -> int:
+    """A quantised layer's weights are packed in native code, and reading them makes a copy."""
+    stored = instance_dict(layer)
+    packed = stored.get("_packed_params", stored["_modules"].get("_packed_params"))
+    dtype = instance_dict(packed).get("dtype")
+    each = {_torch.float16: 2, _torch.quint4x2: 0.5}.get(dtype, 1)
+    if packed is None:
+        return 0
+    if "in_features" in stored:
+        return int(stored["in_features"] * stored["out_features"] * each)
+    if "num_embeddings" in stored:  # each row has a scale and an offset
+        return int(stored["num_embeddings"] * (stored["embedding_dim"] * each + 8))
+    filters = stored.get("in_channels", 0) * stored.get("out_channels", 0)
+    return int(filters // stored.get("groups", 1) * math.prod(stored.get("kernel_size", ())))
 
 
 def _optimizer(optimizer: object) -> list[Buffer]:
@@ -265,12 +287,24 @@ def _bulk(tensor: object) -> int:
     return int(_Tensor.numel(tensor) * _Tensor.element_size(tensor))
 
 
+def _copier(tensor: object) -> str | None:
+    kept = sum(buffer.size for buffer in _buffers(tensor, "data"))
+    return "clone" if graph_of(tensor) is None and kept > _bulk(tensor) + _CUDA_BLOCK else None
+
+
 _safe = _without_overrides
 
 READERS = {
     **dict.fromkeys(
         ["TensorBase", "_TensorBase"],
-        TypeReader(_safe(_tensor), _safe(_describe_tensor), _safe(_bulk), _safe(_shape), "tensor"),
+        TypeReader(
+            _safe(_tensor),
+            _safe(_describe_tensor),
+            _safe(_bulk),
+            _safe(_shape),
+            "tensor",
+            copier=_safe(_copier),
+        ),
     ),
     "SavedTensor": TypeReader(_safe(_saved_tensor)),
     "StorageBase": TypeReader(_storage),

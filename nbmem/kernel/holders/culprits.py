@@ -7,6 +7,7 @@ one. Where it is not, the cell's source tells the likely from the unlikely.
 import enum
 import re
 import sys
+from dataclasses import replace
 from time import thread_time
 
 from nbmem.heap.ledger import Account, HolderLedger
@@ -16,10 +17,10 @@ from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.holders.cell_source import Authorship, effects_of
 from nbmem.kernel.holders.listing import record_ledger
 from nbmem.kernel.holders.state import state_of
-from nbmem.kernel.holders.walks import HolderMaker, take_ledger
+from nbmem.kernel.holders.walks import HolderMaker, take_ledger, with_reason
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
-from nbmem.model.holders import Growth
+from nbmem.model.holders import Growth, Holder
 from nbmem.model.sizes import MIB
 
 _LEAST_SECONDS = 0.05
@@ -28,6 +29,7 @@ _SHARE_OF_CELL = 0.05
 _MOST_SECONDS = 1.6
 _MOST_PARSES = 10
 _CANDIDATES = 30
+_NOTABLE = 8 * MIB
 
 
 class _Likelihood(enum.IntEnum):
@@ -49,15 +51,30 @@ def seconds_for(record: CellRecord) -> float:
     return min(_MOST_SECONDS, max(least, record.seconds * _SHARE_OF_CELL))
 
 
-def find_culprits(session: Session, record: CellRecord) -> tuple[Growth, ...]:
+def note_growth(session: Session, record: CellRecord) -> None:
+    """Walks after a cell that kept too little for a flag, so that its growth stays its own."""
+    search = _CulpritSearch(session, record, None, 0)
+    seconds = seconds_for(record) * 0.8
+    ledger = take_ledger(
+        session, seconds, libraries=False, is_suspect=search.is_suspect, after=record
+    )
+    state_of(session).inner_items = _inner_items(ledger)
+
+
+def find_culprits(session: Session, record: CellRecord, workers: int = 0) -> tuple[Growth, ...]:
+    """`workers` is what the kernel's workers gained."""
     state = state_of(session)
     deadline = thread_time() + seconds_for(record) * 0.8
-    search = _CulpritSearch(session, record, state.ledger)
+    search = _CulpritSearch(session, record, state.ledger, workers)
     seconds = deadline - thread_time()
-    ledger = take_ledger(session, seconds, libraries=False, is_suspect=search.is_suspect)
+    ledger = take_ledger(
+        session, seconds, libraries=False, is_suspect=search.is_suspect, after=record
+    )
     blamed = search.divide_growth(ledger)
-    if not search.is_explained_by(blamed) and (left := deadline - thread_time()) > seconds * 0.7:
-        wider = take_ledger(session, left, is_suspect=search.is_suspect)
+    # Closed figures are found only by the wider walk.
+    left = seconds if "matplotlib.figure" in sys.modules else deadline - thread_time()
+    if not search.is_explained_by(blamed) and left > seconds * 0.7:
+        wider = take_ledger(session, left, is_suspect=search.is_suspect, after=record)
         if search.is_explained_by(with_libraries := search.divide_growth(wider)):
             ledger, blamed = wider, with_libraries
     for account in blamed:
@@ -65,16 +82,39 @@ def find_culprits(session: Session, record: CellRecord) -> tuple[Growth, ...]:
             state.made_in[account.name, account.identity] = record.execution_count
     record_ledger(session, ledger, authorship=search.authorship)
     maker = HolderMaker(session)
-    return tuple(Growth(maker.of_account(account), *sizes) for account, sizes in blamed.items())
+    earlier, state.inner_items = state.inner_items, _inner_items(ledger)
+    return tuple(
+        Growth(search.locate(maker.of_account(account), account, earlier), *sizes)
+        for account, sizes in blamed.items()
+    )
+
+
+def copying_loaders(session: Session, record: CellRecord) -> tuple[Holder, ...]:
+    """Returns the cell's `DataLoader`s whose workers copy a list, as of the last walk."""
+    ledger, maker = state_of(session).ledger, HolderMaker(session)
+    return tuple(
+        with_reason(maker.of_account(account), account.name, account.copied)
+        for account in (ledger.accounts if ledger else ())
+        if account.copied and account.name in re.findall(r"\w+", record.source)
+    )
+
+
+def _inner_items(ledger: HolderLedger) -> dict[str, int]:
+    return {part.path: part.items for account in ledger.accounts for part in account.parts}
 
 
 class _CulpritSearch:
-    def __init__(self, session: Session, record: CellRecord, earlier: HolderLedger | None) -> None:
+    def __init__(
+        self, session: Session, record: CellRecord, earlier: HolderLedger | None, workers: int
+    ) -> None:
         self.effects = effects_of(record.source)
         self.authorship = Authorship(shell_caches.inputs(session.shell), _MOST_PARSES)
         self._words = set(re.findall(r"\w+", record.source[:50_000]))
         self._count = record.execution_count
-        self._growth = max(0, record.ram.kept), sum(max(0, g.growth or 0) for g in record.gpus)
+        self._growth = (
+            max(0, record.ram.kept + workers),
+            sum(max(0, g.growth or 0) for g in record.gpus),
+        )
         self._earlier = {account.group: account for account in earlier.accounts} if earlier else {}
         key = record.cell_id or record.source
         recent = session.history.latest(50)
@@ -104,18 +144,25 @@ class _CulpritSearch:
                 ram_left, gpu_left = ram_left - ram, gpu_left - gpu
         return dict(sorted(blamed.items(), key=lambda item: sum(item[1]), reverse=True))
 
+    def locate(self, holder: Holder, account: Account, earlier: dict[str, int]) -> Holder:
+        """Names the container inside it that has grown; failing that, one that the cell names."""
+        grown = [part for part in account.parts if part.items > earlier.get(part.path, part.items)]
+        named = [p for p in account.parts if re.findall(r"\w+", p.path)[-1] in self._words]
+        part = max(grown or named, key=lambda part: part.size, default=None)
+        return replace(holder, inside=part and part.path, inside_items=part and part.items)
+
     def is_explained_by(self, blamed: dict[Account, tuple[int, int]]) -> bool:
         return sum(map(sum, blamed.values())) * 2 >= sum(self._growth)
 
     def _gain(self, account: Account) -> tuple[int, int]:
-        ram, gpu = account.owned.ram, account.owned.gpu
+        ram, gpu = account.owned.ram + account.in_workers, account.owned.gpu
         earlier = self._earlier.get(account.group)
         if earlier is None or earlier.is_cut_short or account.is_cut_short:
             return ram, gpu
         if earlier.identity != account.identity and account.name in self.effects.bound:
             # A new value: whether the old one went is already in the cell's growth.
             return ram, gpu
-        return max(0, ram - earlier.owned.ram), max(0, gpu - earlier.owned.gpu)
+        return max(0, ram - earlier.owned.ram - earlier.in_workers), max(0, gpu - earlier.owned.gpu)
 
     def _likelihood(self, account: Account) -> _Likelihood:
         earlier = self._earlier.get(account.group)
@@ -123,6 +170,9 @@ class _CulpritSearch:
             # After `x = load(); x`, it is the last run's output that keeps the old value.
             is_recent = account.execution_count in (self._count, self._last_run)
             return _Likelihood.NEW if is_recent else _Likelihood.UNTOUCHED
+        had = earlier.owned.native + earlier.in_workers if earlier else 0
+        if account.owned.native + account.in_workers >= had + _NOTABLE:
+            return _Likelihood.NEW
         if account.name in self.effects.bound:
             cells = self.authorship.cells_binding(account.name)
             is_new = next((count for count in cells if count != self._count), None) is None

@@ -2,21 +2,21 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbmem.heap import frames
 from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
-from nbmem.kernel.holders import roots, shell_caches
+from nbmem.kernel.holders import roots, shell_caches, workers
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, take_ledger
 from nbmem.kernel.session import Session
 from nbmem.model.findings import Target
 from nbmem.model.holders import as_label, in_words
 from nbmem.model.sizes import MIB, format_size
-from nbmem.model.tally import Tally
+from nbmem.model.tally import RAM, Tally
 
 _LARGE_OUTPUT = MIB
 _RECHECK_SECONDS = 0.3
@@ -102,7 +102,31 @@ def _plan(session: Session, ledger: HolderLedger, request: Request) -> Plan:
         drop = functools.partial(shell_caches.drop_outputs, shell, {a.identity for a in outputs})
         in_order = sorted(outputs, key=lambda account: account.execution_count or 0)
         add(_OUTPUTS, _are_gone([a.name for a in in_order]), outputs, drop)
-    return Plan(ledger, cuts, [_spared_note(*item) for item in spared.items()])
+    if request.includes("workers") and (idle := workers.idle_in_joblib(ledger)):
+        forecast = Tally({(RAM, "data"): idle.in_workers})
+        cost = "joblib starts new ones at its next call"
+        cuts.append(Cut("joblib's idle workers", cost, forecast, workers.end_joblib_workers))
+    notes = [_spared_note(*item) for item in spared.items()]
+    return Plan(ledger, cuts, [*notes, *_staying_notes(ledger, request, gone)])
+
+
+def _staying_notes(ledger: HolderLedger, request: Request, gone: list[Account]) -> Iterator[str]:
+    """Says what a request seems to cover, and does not."""
+    for account in ledger.accounts:
+        if 0 < len(set(account.candidates) & set(request.names)) < len(account.candidates):
+            yield (
+                f"{account.name} hold about {format_size(account.owned.ram)} between them. "
+                "Deleting only some may return any part of that."
+            )
+    figures = [a for a in ledger.accounts if a.kind == "figure" or a.is_plot]
+    staying = [account for account in figures if account not in gone]
+    size = ledger.held_only_by([*gone, *figures]).size - ledger.held_only_by(gone).size
+    names = [account.name for account in staying if account.kind == "variable"]
+    if request.figures and names and size >= _LARGE_OUTPUT:
+        yield (
+            f"Closing figures does not return the {format_size(size)} that variables keep too: "
+            f"`%nbmem free {' '.join(names)} --figures` does."
+        )
 
 
 def _spared_note(output: Account, finalizer: str) -> str:

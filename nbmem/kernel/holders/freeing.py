@@ -8,7 +8,7 @@ from nbmem import frameworks
 from nbmem.diagnosis.still_held import still_held
 from nbmem.frameworks import Release
 from nbmem.frameworks.cublas import workspace_releases
-from nbmem.heap import frames
+from nbmem.heap import frames, free_lists
 from nbmem.heap.access_paths import unknown_name
 from nbmem.heap.paths import Marks, size_held
 from nbmem.kernel.holders import listing, shell_caches, walks
@@ -50,6 +50,7 @@ def free(
     targets: Sequence[Target] = (),
 ) -> Freed:
     request = Request(_checked(session, names), figures, targets)
+    session.status()  # for the workers' present sizes
     if dry_run:
         return _forecast(session, request)
     start = _level(session)
@@ -87,7 +88,16 @@ def _checked(session: Session, names: Sequence[str]) -> list[str]:
 def _forecast(session: Session, request: Request) -> Freed:
     _, cuts, notes = plan_cuts(session, request)
     steps = [FreeStep(name, None, None) for name, _ in _releases()]
-    steps += [FreeStep(cut.name, cut.forecast.ram, cut.forecast.gpu, cut.cost) for cut in cuts]
+    steps += [
+        FreeStep(
+            cut.name,
+            cut.forecast.ram + cut.forecast.mapped,
+            cut.forecast.gpu,
+            cut.cost,
+            estimated=bool(cut.forecast.native),
+        )
+        for cut in cuts
+    ]
     return Freed(0, 0, tuple(steps), dry_run=True, notes=tuple(notes))
 
 
@@ -145,6 +155,7 @@ def _measured(
     except RuntimeError as error:  # as CUDA raises for ever after a device-side assert
         problem = str(error).partition("\n")[0]
     fall = before.above(_level(session))
+    state_of(session).trimmed = free_lists.in_malloc() or 0
     return FreeStep(name, fall.ram, fall.gpu, cost, problem)
 
 
@@ -153,7 +164,8 @@ def _level(session: Session) -> _Level:
     reserved = sum(pool.reserved or 0 for pool in pools)
     if session.cards() and not pools:  # an allocator that keeps no figures
         reserved = sum(gpu.process or 0 for gpu in session.status().gpus)
-    return _Level(session.memory().resident, reserved, sum(pool.allocated for pool in pools))
+    ram = session.status().ram.tree if session.meter.workers() else session.memory().resident
+    return _Level(ram, reserved, sum(pool.allocated for pool in pools))
 
 
 def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> Iterator[Finding]:

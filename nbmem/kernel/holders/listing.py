@@ -1,6 +1,5 @@
 """`top` and `why`."""
 
-import sys
 from collections.abc import Iterable
 
 from nbmem import frameworks
@@ -11,28 +10,28 @@ from nbmem.heap import free_lists
 from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.kernel.holders import shell_caches, walks
 from nbmem.kernel.holders.cell_source import Authorship
+from nbmem.kernel.holders.estimates import estimates_of
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
 from nbmem.model.holders import Holder, Holders, as_label
-from nbmem.model.sizes import KIB, MIB, format_size
+from nbmem.model.sizes import MIB, format_size
 from nbmem.model.tally import Tally
 
 _PUBLISHED = 10
 _ATTRIBUTED = 100
 _MOST_PARSES = 200
-# Measured: a bare kernel takes 45 KiB for each module, and one with PyTorch 130 KiB.
-_MOST_FOR_A_MODULE = 128 * KIB
 _REGROWTH = 32 * MIB
 
 
 def top(session: Session) -> Holders:
+    session.status()  # for the workers' present sizes
     return summarise(session, walks.take_ledger(session, COMMAND_SECONDS, with_finalizers=True))
 
 
 def summarise(session: Session, ledger: HolderLedger) -> Holders:
-    holders = record_ledger(session, ledger, len(ledger.accounts))
+    holders = record_ledger(session, ledger, len(ledger.accounts), with_mapped=True)
     gpus = session.status().gpus
     facts = _ram_facts(session, ledger)
     divisions, notes = [reconciliation.divide_ram(facts)], reconciliation.ram_notes(facts)
@@ -62,6 +61,7 @@ def record_ledger(
     ledger: HolderLedger,
     count: int = _PUBLISHED,
     authorship: Authorship | None = None,
+    with_mapped: bool = False,
 ) -> list[Holder]:
     """Keep a walk's result, for the next flag and in the journal. Returns its largest holders."""
     state = state_of(session)
@@ -69,7 +69,7 @@ def record_ledger(
     present = {(account.name, account.identity) for account in ledger.accounts}
     state.made_in = {key: cell for key, cell in state.made_in.items() if key in present}
     authorship = authorship or _authorship(session)
-    maker, failed = HolderMaker(session), session.history.failed()
+    maker, failed = HolderMaker(session, with_mapped), session.history.failed()
     holders = [
         maker.of_account(account, _made_in(session, account, authorship, failed))
         if position < _ATTRIBUTED
@@ -89,6 +89,8 @@ def why(session: Session, name: str) -> Holders:
         raise BadInput("why takes the name as text, as in nbmem.why('model')")
     name = name.strip()
     deleted = state_of(session).deleted.get(name)
+    if estimates_of(session).is_behind():
+        walks.take_ledger(session, COMMAND_SECONDS / 4, libraries=False)
     try:
         marks, deleted = walks.take_marks(session, name, COMMAND_SECONDS * 0.2), None
     except BadInput:
@@ -98,9 +100,13 @@ def why(session: Session, name: str) -> Holders:
     paths, _, is_whole = walks.find_paths(session, marks, COMMAND_SECONDS * 0.8)
     is_whole = is_whole and not marks.is_cut_short
     notes = [] if is_whole else ["Time ran out before every object was seen: there may be more."]
-    maker, authorship = HolderMaker(session), _authorship(session)
+    maker, authorship = HolderMaker(session, with_mapped=True), _authorship(session)
     holders = [
         maker.of_path(path, next(authorship.cells_binding(path.root.name), None)) for path in paths
+    ]
+    holders = [
+        walks.with_reason(h, name, marks.retention) if h.name == name and not deleted else h
+        for h in holders
     ]
     subject = f"the deleted {as_label(name)}" if deleted else as_label(name)
     if not holders:
@@ -108,7 +114,11 @@ def why(session: Session, name: str) -> Holders:
         return Holders(
             (), title if is_whole else f"No holder of {subject} was found in time", (), notes
         )
-    size = format_size(marks.tally.size) + " or more" * marks.is_cut_short
+    size = (
+        "~" * bool(marks.tally.native)
+        + format_size(marks.tally.size + marks.tally.mapped)
+        + " or more" * marks.is_cut_short
+    )
     title = f"What keeps the {size} of {subject} alive"
     return Holders(holders, title, (), [*_why_notes(holders), *notes])
 
@@ -139,18 +149,16 @@ def _made_in(
 
 def _ram_facts(session: Session, ledger: HolderLedger) -> RamFacts:
     memory, state = session.memory(), state_of(session)
-    if state.at_load:
-        size, modules = state.at_load
-        started = min(size, modules * _MOST_FOR_A_MODULE) + session.meter.imports
-    else:
-        started = len(sys.modules) * _MOST_FOR_A_MODULE // 2
+    mapped = min(memory.mapped_files, _owned(ledger.accounts).mapped)
     released = state.size_when_released
     return RamFacts(
         resident=memory.resident,
         variables=_owned(a for a in ledger.accounts if a.kind == "variable").ram,
         hidden=_owned(a for a in ledger.accounts if a.kind != "variable").ram,
-        libraries=memory.mapped_files + started,
-        in_arenas=free_lists.in_python_arenas() or 0,
+        mapped=mapped,
+        workers=session.meter.workers(),
+        libraries=memory.mapped_files - mapped + state.interpreter_size + session.meter.imports,
+        in_arenas=free_lists.in_python_arenas(),
         in_tensorflow=tensorflow.ram_in_pool(),
         in_caches=(free_lists.in_malloc() or 0) + free_lists.in_arrow_pool(),
         is_just_released=bool(released and memory.committed < released + _REGROWTH),

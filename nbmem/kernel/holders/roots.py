@@ -1,21 +1,27 @@
 """Everything in a notebook that keeps objects alive, as roots for a walk."""
 
+import gc
 import itertools
 import os
+import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
+from nbmem.diagnosis.retention import CLOSED_FIGURES
 from nbmem.heap import frames
 from nbmem.heap.modules import WalkBoundary, is_library_file
 from nbmem.heap.parts import Root
+from nbmem.heap.retention import open_widgets
 from nbmem.heap.safe_inspect import instance_dict
 from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.session import Session
+
+_USES_DEFAULT_DATABASE = re.compile(r"\bduckdb\.(sql|execute|query|read_\w+)\(")
 
 
 class KeptError(NamedTuple):
@@ -47,6 +53,8 @@ class Roots:
             yield from _error_roots(error, is_itemised=error.error is self._explained is not None)
         yield from _figure_roots()
         yield from _running_roots()
+        yield Root("open `ipywidgets`", "module", open_widgets())
+        yield from _default_database(shell_caches.inputs(self._shell))
         for path, names in shell_caches.script_namespaces(self._shell).items():
             where = f"in `{os.path.basename(path)}`, kept by `%run`"
             for name, value in list(names.items()):
@@ -133,6 +141,22 @@ def _figure_roots() -> Iterator[Root]:
     for number, manager in list(_figure_managers().items()):
         figure = instance_dict(instance_dict(manager).get("canvas")).get("figure")
         yield Root(f"plt.figure({number})", "figure", figure)
+
+
+def closed_figures(seen: Collection[object]) -> Iterator[Root]:
+    """The inline back end closes a cell's figures, which then wait in cycles for the collector."""
+    kind = getattr(sys.modules.get("matplotlib.figure"), "Figure", None)
+    for figure in gc.get_referrers(kind) if kind else ():
+        if type(figure) is kind and id(figure) not in seen:
+            yield Root(CLOSED_FIGURES, "other", figure)
+
+
+def _default_database(inputs: list[str]) -> Iterator[Root]:
+    """Asking for it would make one, so a cell must have used it."""
+    if (duckdb := sys.modules.get("duckdb")) and any(map(_USES_DEFAULT_DATABASE.search, inputs)):
+        connection = getattr(duckdb, "default_connection", None)
+        if callable(connection):
+            yield Root("duckdb.default_connection()", "module", connection())
 
 
 def figure_ids() -> list[int]:

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from nbmem.kernel.holders.shell_caches import value_at
+from nbmem.kernel.holders.growth import Level, read_level
+from nbmem.kernel.holders.shell_caches import value_at, variables
 from nbmem.kernel.session import Session
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from nbmem.model.holders import Holder
 
 _REMEMBERED_DELETIONS = 20
+# Measured: a bare kernel takes 45 KiB for each module, and one with PyTorch 130 KiB.
+_MOST_FOR_A_MODULE = 128 * 1024
 
 
 class HolderState:
@@ -25,13 +28,19 @@ class HolderState:
         """From the latest walk."""
         self.made_in: dict[tuple[str, int], int] = {}
         """The flagged cell after which each holder, by name and id, was first seen."""
+        self.inner_items: dict[str, int] = {}
+        """The lengths of large containers inside holders, by path, after the last walked cell."""
         self.deleted: dict[str, Marks] = {}
         """Large objects that outlived their names, so that `why` can still be asked."""
         self.size_when_released: int | None = None
         self.errors_cleared = 0
         """How often `free` has dropped an error's locals."""
-        self.at_load: tuple[int, int] | None = None
-        """The process's size, and how many modules it had."""
+        self.level_at_load: Level | None = None
+        self.names_at_load: dict[str, int] = {}
+        """The ids of their values."""
+        self.trimmed = 0
+        """What malloc's free lists had when `free` last gave their pages back."""
+        self._size_at_load: int | None = None
         self.before_error: tuple[int | None, HolderLedger] | None = None
         """The cell of the error that the latest one replaced, and the last walk before that."""
         self.words = re.compile("%")
@@ -42,8 +51,19 @@ class HolderState:
         self._largest: list[tuple[Holder, int]] = []
         self._published: list[Holder] | None = []
 
+    @property
+    def interpreter_size(self) -> int:
+        """What the interpreter and its libraries took before nbmem was loaded."""
+        return self._size_at_load or len(sys.modules) * _MOST_FOR_A_MODULE // 2
+
     def note_load(self) -> None:
-        self.at_load = self.at_load or (self._session.memory().committed, len(sys.modules))
+        if self._size_at_load is None:
+            session = self._session
+            self._size_at_load = min(
+                session.memory().committed, len(sys.modules) * _MOST_FOR_A_MODULE
+            )
+            self.level_at_load = read_level(session)
+            self.names_at_load = {name: id(value) for name, value in variables(session.shell)}
 
     def note_error(self, execution_count: int | None) -> None:
         earlier = list(self._error_cells.values())

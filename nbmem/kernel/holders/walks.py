@@ -2,21 +2,26 @@
 
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from nbmem import frameworks
+from nbmem.diagnosis.retention import explain_retention
 from nbmem.heap import finalizers
 from nbmem.heap.access_paths import resolve
-from nbmem.heap.graph import Graph
 from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
 from nbmem.heap.paths import Marks, Path, Search, mark, paths_to
 from nbmem.heap.walk import Key, Walk
-from nbmem.kernel.holders import shell_caches
-from nbmem.kernel.holders.roots import Roots
+from nbmem.kernel.holders import ledgers, shell_caches
+from nbmem.kernel.holders.estimates import estimates_of
+from nbmem.kernel.holders.growth import read_level
+from nbmem.kernel.holders.roots import Roots, closed_figures
 from nbmem.kernel.session import Session
+from nbmem.model.cells import CellRecord
 from nbmem.model.gpus import Device, index_of
 from nbmem.model.holders import Holder, OnGpu
+from nbmem.model.retention import Retention
 from nbmem.model.tally import Tally
 
 COMMAND_SECONDS = 1.6
@@ -29,6 +34,7 @@ MOST_ACCOUNTS = 200
 _WALKING_SHARE = 0.8
 _BRIEF_SECONDS = 0.5
 _OVERTIME_SECONDS = 0.5
+_LIBRARY_SECONDS = 0.15
 
 
 @leaves_no_trace
@@ -39,13 +45,34 @@ def take_ledger(
     libraries: bool = True,
     is_suspect: Callable[[Root], bool] | None = None,
     with_finalizers: bool = False,
+    after: CellRecord | None = None,
 ) -> HolderLedger:
-    """Walks the heap and returns who holds what. Suspects go first, and may take most time."""
-    roots = Roots(session)
+    """Walks the heap and returns who holds what. Suspects go first, and may take most time.
+
+    `after` is the cell that has just ended, which is not in the history yet.
+    """
+    level, roots, estimates = read_level(session), Roots(session), estimates_of(session)
     finalized = finalizers.registered_ids() if with_finalizers else None
-    walk = Walk(roots.boundary, _clock_for(seconds), finalized or ())
-    _filled(walk, roots, seconds, libraries, is_suspect)
-    return HolderLedger(walk, Graph(walk), finalized, MOST_ACCOUNTS if is_suspect else None)
+    wanted, most = {*(finalized or ()), *estimates.wanted}, MOST_ACCOUNTS if is_suspect else None
+    walk = Walk(roots.boundary, _clock_for(seconds), wanted, keeps_trails=True)
+    _filled(session, walk, roots, seconds, libraries, is_suspect)
+    graph, ledger = ledgers.draw_up(session, walk, finalized, most)
+    usage = estimates.usage(after)
+    # A brief walk that missed part of what the cell made leaves the question to the next one.
+    is_brief = is_suspect and any(
+        a.is_cut_short and a.name in usage.written for a in ledger.accounts
+    )
+    if level and session.shell and not is_brief:
+        if not walk.has_seen_libraries and estimates.would_charge(
+            level, walk, graph, ledger, usage
+        ):
+            # A library's global, or a figure that awaits the collector, may have it instead.
+            _add_libraries(walk, roots, walk.clock() + _LIBRARY_SECONDS)
+            graph, ledger = ledgers.draw_up(session, walk, finalized, most)
+        if estimates.settle(level, walk, graph, ledger, usage, session.history.count + bool(after)):
+            graph, ledger = ledgers.draw_up(session, walk, finalized, most)
+    ledgers.add_reasons(walk, graph, ledger)
+    return ledger
 
 
 @leaves_no_trace
@@ -53,18 +80,21 @@ def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = 
     """Sizes the variables, sampling wide containers within `seconds`. A model may take longer."""
     value = resolve(path, shell_caches.namespace(session.shell))
     for allowed in (seconds, _OVERTIME_SECONDS):
-        walk = Walk(Roots(session).boundary, _clock_for(allowed))
+        wanted = estimates_of(session).wanted
+        walk = Walk(Roots(session).boundary, _clock_for(allowed), wanted, keeps_trails=not own_only)
         walk.add([Root(path, "variable", value)], walk.clock() + allowed * _WALKING_SHARE)
         if not (walk.is_cut_short or walk.was_thinned):
             break
+    ledgers.attach_unseen(session, walk)
     return mark(walk, own_only=own_only)
 
 
 @leaves_no_trace
 def find_paths(session: Session, marks: Marks, seconds: float, libraries: bool = True) -> Search:
     roots = Roots(session)
-    walk = Walk(roots.boundary, _clock_for(seconds), marks.types, keeps_trails=True)
-    return paths_to(marks, _filled(walk, roots, seconds, libraries))
+    wanted = {*marks.types, *estimates_of(session).wanted}
+    walk = Walk(roots.boundary, _clock_for(seconds), wanted, keeps_trails=True)
+    return paths_to(marks, _filled(session, walk, roots, seconds, libraries))
 
 
 def walk_after_error(
@@ -72,9 +102,9 @@ def walk_after_error(
 ) -> Walk:
     """Walks the heap, including the error's frames. Call it under `leaves_no_trace`."""
     roots = Roots(session, error)
-    return _filled(
-        Walk(roots.boundary, _clock_for(seconds), wanted), roots, seconds, libraries=False
-    )
+    wanted = {*wanted, *estimates_of(session).wanted}
+    walk = Walk(roots.boundary, _clock_for(seconds), wanted, keeps_trails=True)
+    return _filled(session, walk, roots, seconds, libraries=False)
 
 
 def _clock_for(seconds: float) -> Callable[[], float]:
@@ -83,6 +113,7 @@ def _clock_for(seconds: float) -> Callable[[], float]:
 
 
 def _filled(
+    session: Session,
     walk: Walk,
     roots: Roots,
     seconds: float,
@@ -100,8 +131,15 @@ def _filled(
         in_notebook = [root for root in in_notebook if not is_suspect(root)]
     walk.add([*in_notebook, *roots.boundary.own_module_roots()], after(0.8 if libraries else 1))
     if libraries:
-        walk.add_libraries(roots.in_libraries(), after(1))
+        _add_libraries(walk, roots, after(1))
+    ledgers.attach_unseen(session, walk)
     return walk
+
+
+def _add_libraries(walk: Walk, roots: Roots, deadline: float) -> None:
+    if not walk.is_cut_short:
+        walk.add(list(closed_figures(walk.by_key)), deadline)
+    walk.add_libraries(roots.in_libraries(), deadline)
 
 
 def gpu_index(session: Session, place: str) -> int:
@@ -110,19 +148,29 @@ def gpu_index(session: Session, place: str) -> int:
     return index_of(device, session.cards())
 
 
+def with_reason(holder: Holder, root: str, retention: Retention | None) -> Holder:
+    if retention is None:
+        return holder
+    reason, remedy = explain_retention(root, retention)
+    return replace(holder, reason=reason, remedy=remedy)
+
+
 class HolderMaker:
     """Turns accounts and paths into the public `Holder`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, with_mapped: bool = False) -> None:
+        """A mapped file's pages belong in an account of RAM, but free no room when they go."""
         self._session = session
+        self._with_mapped = with_mapped
         self._resident = session.memory().resident
         self._indices: dict[str, int] = {}
 
     def of_account(self, account: Account, made_in: int | None = None) -> Holder:
-        return Holder(
+        most = [part for part in account.parts if part.size >= account.owned.size * 0.6]
+        holder = Holder(
             name=account.name,
             kind=account.kind,
-            ram=self._ram(account.owned),
+            ram=self._ram(account.owned) + account.in_workers,
             gpu=account.owned.gpu,
             frees=self._ram(account.alone) + account.alone.gpu,
             description=account.description,
@@ -130,16 +178,23 @@ class HolderMaker:
             execution_count=account.execution_count or made_in,
             estimated=account.estimated,
             gpus=self._on_gpus(account.owned),
-            shared=account.reach.size - account.owned.size,
+            shared=max(0, account.reach.size - account.owned.size),
             shared_with=account.shares_with,
             not_resident=account.owned.absent,
             family=account.family,
             at_least=account.is_cut_short,
             size_unknown=account.is_unread,
+            native=account.owned.native,
+            candidates=account.candidates,
+            workers=account.in_workers,
+            mapped=account.owned.mapped * self._with_mapped,
+            inside=most[-1].path if most else None,
+            inside_items=most[-1].items if most else None,
         )
+        return with_reason(holder, account.name, account.retention)
 
     def of_path(self, path: Path, made_in: int | None = None) -> Holder:
-        return Holder(
+        holder = Holder(
             name=path.name,
             kind=path.root.kind,
             ram=self._ram(path.holds),
@@ -154,11 +209,14 @@ class HolderMaker:
             at_least=path.is_cut_short,
             is_view=path.is_view,
             variable=path.root.name if path.root.kind == "variable" else None,
+            native=path.holds.native,
+            mapped=path.holds.mapped * self._with_mapped,
         )
+        return with_reason(holder, path.root.name, path.retention)
 
     def _ram(self, tally: Tally) -> int:
         """An unlucky sample must not claim more than there is."""
-        return min(tally.ram, self._resident)
+        return min(tally.ram + tally.mapped * self._with_mapped, self._resident)
 
     def _on_gpus(self, tally: Tally) -> tuple[OnGpu, ...]:
         for place in tally.devices.keys() - self._indices.keys():

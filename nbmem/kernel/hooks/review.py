@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _MAY_DELETE = re.compile(r"(?m)\bx?del\b|= ?None *(?:$|[;#])")
 _MAX_STREAKS = 200
+_WORTH_A_WALK = 32 * MIB
 
 _FLAGGING = FaultBoundary("flagging a cell")
 _WALKING = FaultBoundary("looking for what holds memory")
@@ -46,6 +48,8 @@ class _Streak(NamedTuple):
     """The latest runs of one cell, which moved memory on all of them."""
 
     runs: tuple[CellRecord, ...] = ()
+    workers: tuple[tuple[int, int], ...] = ()
+    """What the workers added before and after each."""
     free_in_malloc: int | None = None
 
 
@@ -57,7 +61,7 @@ class Review:
         self._holders.note_load()
         self._streaks: dict[str, _Streak] = {}
         self._spikes: dict[str, dict[int | None, int]] = {}
-        self._workers = 0
+        self._workers = self._workers_gain = 0
         self._deletion: Deletion | None = None
         self._blamed: tuple[Growth, ...] | None = None
         self.retry: Retry | None = None
@@ -138,12 +142,15 @@ class Review:
             # A copy of the cell above is a rerun too.
             earlier = self._streaks.pop(previous[0].cell_id or record.source, earlier)
         workers_before, self._workers = self._workers, self._session.meter.workers()
+        self._workers_gain = self._workers - workers_before
         if not has_moved:
             return ()
         from nbmem.diagnosis import flags
 
         settings = self._session.settings
-        streak = self._streaks[key] = _extend(earlier, record, settings.rerun_count)
+        streak = self._streaks[key] = _extend(
+            earlier, record, (workers_before, self._workers), settings.rerun_count
+        )
         if len(self._streaks) > _MAX_STREAKS:
             del self._streaks[next(iter(self._streaks))]
         room = self._session.limits.read(record.ram.after + self._workers)
@@ -154,27 +161,44 @@ class Review:
         facts = flags.CellFacts(
             runs=streak.runs,
             previous=next(iter(previous), None),
-            workers=(workers_before, self._workers),
+            workers=streak.workers[-1],
+            earlier_workers=streak.workers[:-1],
             passing_files=self._session.meter.passing_files,
             left_in_malloc=_left_in_malloc(earlier, streak),
             room=room,
             thresholds=thresholds,
             flagged_spikes=self._spikes.get(key) or self._spikes.get(alike, {}),
         )
-        if not flags.raise_flags(facts, None):
+        may_copy = "torch" in sys.modules and flags.have_workers_swollen(facts)
+        if not (may_copy or flags.raise_flags(facts, None)):
+            self._note_growth(record, is_rerun=len(streak.runs) == settings.rerun_count)
             return ()
         if spikes := flags.flagged_spikes(facts):
             self._spikes = dict(
                 [*self._spikes.items(), (key, spikes), (alike, spikes)][-_MAX_STREAKS:]
             )
-        return flags.raise_flags(facts, self._culprits(record))
+        blamed = self._culprits(record)
+        if may_copy:
+            from nbmem.kernel.holders.culprits import copying_loaders
+
+            facts = facts._replace(loaders=copying_loaders(self._session, record))
+        return flags.raise_flags(facts, blamed)
+
+    def _note_growth(self, record: CellRecord, is_rerun: bool) -> None:
+        """The last run before a leak would be flagged gives the sizes to compare with."""
+        growth = record.ram.growth - record.ram.mapped_files
+        if growth >= (_WORTH_A_WALK // 3 if is_rerun else _WORTH_A_WALK):
+            with _WALKING:
+                from nbmem.kernel.holders.culprits import note_growth
+
+                note_growth(self._session, record)
 
     def _culprits(self, record: CellRecord) -> tuple[Growth, ...]:
         with _WALKING:
             from nbmem.kernel.holders.culprits import find_culprits
 
             if self._blamed is None:
-                self._blamed = find_culprits(self._session, record)
+                self._blamed = find_culprits(self._session, record, self._workers_gain)
         return self._blamed or ()
 
     def _still_held(self, record: CellRecord) -> tuple[Finding, ...]:
@@ -236,14 +260,14 @@ class Review:
         return record
 
 
-def _extend(streak: _Streak, record: CellRecord, reruns: int) -> _Streak:
-    runs = (*streak.runs[-reruns:], record)
+def _extend(streak: _Streak, record: CellRecord, workers: tuple[int, int], reruns: int) -> _Streak:
+    extended = _Streak((*streak.runs[-reruns:], record), (*streak.workers[-reruns:], workers))
     # Reading walks the free lists, so only a rerun that grew pays for it.
     if not streak.runs or record.ram.kept < MIB:
-        return _Streak(runs)
+        return extended
     from nbmem.heap import free_lists
 
-    return _Streak(runs, free_lists.in_malloc())
+    return extended._replace(free_in_malloc=free_lists.in_malloc())
 
 
 def _left_in_malloc(earlier: _Streak, now: _Streak) -> int:

@@ -19,7 +19,12 @@ from nbmem.render.blocks import Card, Prose
 ERROR = Target("traceback")
 
 _MOST_BUTTONS = 5
-_NOUNS = {"traceback": "the error's locals", "figure": "figures", "caches": "caches"}
+_NOUNS = {
+    "traceback": "the error's locals",
+    "figure": "figures",
+    "caches": "caches",
+    "workers": "joblib's workers",
+}
 _CHANGED = "Nothing was released: what this card described is gone, or has been replaced."
 
 

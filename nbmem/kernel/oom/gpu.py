@@ -167,4 +167,5 @@ def _read_tensors(
         graphs=total.at(place, "activations", "saved") - inventory.graphs_outside(in_use),
         locals=inventory.held_by_error.at(place, "data"),
         unseen=unseen,
+        indirect=inventory.indirect(),
     )

@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from nbmem.heap.graph import Graph
-from nbmem.heap.ledger import Account, HolderLedger
-from nbmem.kernel.holders import listing
+from nbmem.heap.ledger import Account
+from nbmem.kernel.holders import ledgers, listing
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import MOST_ACCOUNTS, walk_after_error
 from nbmem.kernel.session import Session
 from nbmem.model.holders import Family, Holder
 from nbmem.model.oom import Idle, IdleSort, Owner
-from nbmem.model.tally import USES, Tally
+from nbmem.model.tally import RAM, USES, Tally
 
 _SECONDS = 0.45
 
@@ -24,14 +23,14 @@ class Inventory:
     ) -> None:
         """`measured` are the ids of objects whose own reach is wanted."""
         walk = walk_after_error(session, error, _SECONDS, measured)
-        graph = Graph(walk)
+        graph, self._ledger = ledgers.draw_up(session, walk, most_accounts=MOST_ACCOUNTS)
+        ledgers.add_reasons(walk, graph, self._ledger)
         self._reaches = {
             key: graph.tally(graph.reach([node.number]))
             for key in measured
             if (node := walk.by_key.get(key))
         }
         self._session, self._place = session, place
-        self._ledger = HolderLedger(walk, graph, most_accounts=MOST_ACCOUNTS)
         self._accounts = [a for a in self._ledger.accounts if a.reach.at(place)]
         self._in_error = [a for a in self._ledger.accounts if a.root.error == id(error)]
         self._holders = {h.name: h for h in listing.record_ledger(session, self._ledger, 20)}
@@ -83,6 +82,15 @@ class Inventory:
         others = (a for a in self._accounts if a not in self._in_error and a.name in self._holders)
         sizes = [(self._holders[a.name], a.owned.at(self._place)) for a in others]
         return sorted(sizes, key=lambda item: -item[1])
+
+    def indirect(self) -> list[tuple[Holder, int]]:
+        """Returns the holders that keep memory here through hooks, a cache, widgets or workers."""
+        sorts = ("hooks", "cache", "widgets", *["workers"] * (self._place == RAM))
+        return [
+            (self._holders[a.name], min(a.retention.size, a.owned.at(self._place) + a.in_workers))
+            for a in self._ledger.accounts
+            if a.retention and a.retention.sort in sorts and a.name in self._holders
+        ]
 
     def idle(self, names_in_use: Collection[str], unseen: int | None = None) -> list[Idle]:
         """`unseen` is what was allocated at the failure, and is not found now."""

@@ -29,6 +29,7 @@ def explain(
         idle=inventory.idle(names_in_use(code, session.shell)),
         largest=[holder for holder, _ in inventory.largest()],
         held_by_error=inventory.held_by_error.ram,
+        indirect=inventory.indirect(),
         setup=program.setup(),
     )
     return with_edits(explain_ram(facts), code, program, inventory, ram.limit)

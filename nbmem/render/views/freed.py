@@ -6,13 +6,18 @@ from nbmem.model.freed import Freed, FreeStep
 from nbmem.model.sizes import MIB, format_size
 from nbmem.render.blocks import Block, Card, Heading, Prose, Table
 from nbmem.render.views.findings import finding_blocks
-from nbmem.render.views.holders import holder_table
+from nbmem.render.views.holders import advice, holder_table
 
 
 def view(freed: Freed) -> Card:
     has_gpu = any(step.gpu for step in freed.steps)
     rows = [
-        [step.name, _size(step.ram), _size(step.gpu) if has_gpu else "", _remark(step)]
+        [
+            step.name,
+            "~" * step.estimated + _size(step.ram),
+            _size(step.gpu) if has_gpu else "",
+            _remark(step),
+        ]
         for step in freed.steps
         if step.ram is None or max(step.ram, step.gpu or 0) >= MIB or _remark(step)
     ]
@@ -22,6 +27,7 @@ def view(freed: Freed) -> Card:
         blocks += finding_blocks(finding)
     if freed.remaining:
         blocks += [Heading("Largest holders that remain"), holder_table(freed.remaining)]
+        blocks += advice(freed.remaining)
     return Card([*blocks, *map(Prose, freed.notes)], "warning" if freed.findings else "info")
 
 
@@ -29,7 +35,8 @@ def _heading(freed: Freed) -> Heading:
     if freed.dry_run:
         ram, gpu = _total(s.ram for s in freed.steps), _total(s.gpu for s in freed.steps)
         forecast = _amounts(ram, gpu)
-        title = f"Would return at least {forecast}" if forecast else "Would release only caches"
+        bound = "an estimated" if any(step.estimated for step in freed.steps) else "at least"
+        title = f"Would return {bound} {forecast}" if forecast else "Would release only caches"
         return Heading(title, "dry run: nothing was changed")
     amounts = _amounts(freed.ram, freed.gpu)
     return Heading(f"Returned {amounts}" if amounts else "There was nothing to return")

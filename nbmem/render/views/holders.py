@@ -6,6 +6,7 @@ from nbmem.model.findings import Role
 from nbmem.model.holders import Holder, Holders, as_label
 from nbmem.model.sizes import MIB, format_size
 from nbmem.render.blocks import Bar, Block, Card, Heading, MeterCell, Prose, Row, Table, TableCell
+from nbmem.render.views.findings import remedy_step
 
 _ROWS = 15
 _LONGEST_NAME = 60
@@ -24,13 +25,24 @@ def view(value: Holders | Holder) -> Card:
         size = sum(h.ram + h.gpu for h in value) - sum(h.ram + h.gpu for h in shown)
         remarks.append(f"{rest:,} more" + (f", with {format_size(size)}." if size else "."))
     if any(holder.estimated and not holder.at_least for holder in shown):
-        remarks.append("~ marks an estimate, from a sample of the objects.")
+        sources = (
+            "the growth of the cells that used it" if holder.native else "a sample of the objects"
+            for holder in shown
+            if holder.estimated
+        )
+        remarks.append(f"~ marks an estimate, from {' or '.join(dict.fromkeys(sources))}.")
     if any(holder.at_least for holder in shown):
         remarks.append("≥ means at least: time ran out before all of it was seen.")
     if remarks:
         blocks.append(Prose(" ".join(remarks), muted=True))
+    blocks += advice(shown)
     blocks += [Bar(division.title, division.slices) for division in value.reconciliation]
     return Card([*blocks, *map(Prose, value.notes)])
+
+
+def advice(holders: Sequence[Holder]) -> list[Block]:
+    remedies = {h.remedy.code or h.remedy.text: h.remedy for h in holders if h.remedy}
+    return [remedy_step(remedy, gives_back=True) for remedy in remedies.values()]
 
 
 def _worth_showing(holders: Holders) -> list[Holder]:
@@ -83,7 +95,9 @@ def _shortened(name: str) -> str:
 
 
 def _what(holder: Holder) -> str:
-    parts = [holder.description]
+    parts = [holder.description, holder.reason or (holder.inside and f"mostly `{holder.inside}`")]
+    if holder.mapped >= MIB:
+        parts.append(f"{format_size(holder.mapped)} is a mapped file, which the OS can drop")
     is_telling = holder.kind != "traceback" and holder.shared >= max(
         MIB, (holder.ram + holder.gpu) / 2
     )
@@ -91,4 +105,4 @@ def _what(holder: Holder) -> str:
         parts.append(f"shares {format_size(holder.shared)} with {as_label(holder.shared_with)}")
     if holder.not_resident >= MIB:
         parts.append(f"{format_size(holder.not_resident)} not resident")
-    return "; ".join(parts)
+    return "; ".join(filter(None, parts))

@@ -1,0 +1,165 @@
+"""Says why a holder keeps its memory, and what to type to get it back."""
+
+from collections.abc import Iterable, Sequence
+
+from nbmem.model.findings import Finding, Remedy, Target
+from nbmem.model.holders import Holder, as_label, in_words
+from nbmem.model.retention import Hooked, Retention
+from nbmem.model.sizes import format_size
+
+JOBLIB = "`joblib`'s workers"
+OTHER_WORKERS = "other `child processes`"
+CLOSED_FIGURES = "closed `matplotlib` figures"
+
+_MOST_LINES = 4
+
+
+def explain_retention(name: str, kept: Retention) -> tuple[str, Remedy]:
+    """Returns a short phrase for beside the holder's name, and the remedy."""
+    return _EXPLAINERS[kept.sort](name, kept)
+
+
+def indirectly_held(holder: Holder, size: int) -> Finding:
+    """The finding under a memory error, for a holder that has a remedy of its own."""
+    title = f"{holder.label} keeps {format_size(size)}: {holder.reason}"
+    return Finding("indirectly-held", title, (), tuple(filter(None, [holder.remedy])), "error")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _imports(paths: Iterable[str], name: str) -> list[str]:
+    """A holder with a dot in its name is a module's global. The module may have no name here."""
+    return [f"import {name.rpartition('.')[0]}"] if "." in name and any(paths) else []
+
+
+def _hooks(name: str, kept: Retention) -> tuple[str, Remedy]:
+    layers = in_words(dict.fromkeys(as_label(item.layer) for item in kept.hooked), 2)
+    functions = in_words(dict.fromkeys(as_label(item.hook) for item in kept.hooked), 2)
+    way = "backward" if "backward" in kept.hooked[0].registry else "forward"
+    reason = f"{_counted(kept.count, f'{way} hook')} on {layers} ({functions})"
+    text = (
+        f"{reason} {'keeps' if kept.count == 1 else 'keep'} activations. Remove "
+        f"{'it' if kept.count == 1 else 'them'}; in your own code, call `remove()` on the handle "
+        f"that `register_{way}_hook` returns."
+    )
+    lines = [*_unhooking(kept.hooked), *(f"{path}.clear()" for path in kept.paths)]
+    return f"kept by {reason}", Remedy(
+        text, "\n".join(lines), kept.size, "what they stored is gone"
+    )
+
+
+def _unhooking(hooked: Sequence[Hooked]) -> list[str]:
+    registries = {item.registry for item in hooked}
+    if len(hooked) > _MOST_LINES and len(registries) == 1 and not any(h.keys for h in hooked):
+        layers = ", ".join(item.layer for item in hooked)
+        return [f"for layer in [{layers}]:", f"    layer.{registries.pop()}.clear()"]
+    return [
+        f"for key in {list(item.keys)}: del {item.layer}.{item.registry}[key]"
+        if item.keys
+        else f"{item.layer}.{item.registry}.clear()"
+        for item in hooked
+    ]
+
+
+def _cache(name: str, kept: Retention) -> tuple[str, Remedy]:
+    functions = in_words((as_label(path.removesuffix(".fget")) for path in kept.paths), 2)
+    results = _counted(kept.count, "result")
+    text = (
+        f"The cache of {functions} keeps {results} with their arguments, `self` among them for a "
+        "method. Clear it, and give it a small `maxsize`."
+    )
+    lines = [*_imports(kept.paths, name), *(f"{path}.cache_clear()" for path in kept.paths)]
+    remedy = Remedy(text, "; ".join(lines), kept.size, "they are computed again")
+    return f"{results} in the cache of {functions}", remedy
+
+
+def _widgets(name: str, kept: Retention) -> tuple[str, Remedy]:
+    text = (
+        "A widget keeps its callbacks and their data until you `close()` it, even when its "
+        "output is cleared."
+    )
+    code, cost = "import gc, ipywidgets; ipywidgets.Widget.close_all(); gc.collect()", "all close"
+    if kept.paths and name.isidentifier():
+        closing = "; ".join(f"{path}.close()" for path in kept.paths)
+        code, cost = f"import gc; {closing}; del {name}; gc.collect()", f"`{name}` is gone"
+    widgets = _counted(kept.count, "open widget") if kept.count else "open widgets"
+    return f"kept by {widgets}", Remedy(text, code, kept.size, cost)
+
+
+def _images(name: str, kept: Retention) -> tuple[str, Remedy]:
+    reason = f"{kept.count:,} images piled on one Axes"
+    text = (
+        f"Each `imshow` adds an image and keeps the earlier ones: {reason}. In the loop, call "
+        "`set_data()` on the first image instead, or `clear()` the Axes."
+    )
+    if name == CLOSED_FIGURES:
+        return reason, Remedy(text, None, kept.size, action="free", targets=(Target("caches"),))
+    if not (name.isidentifier() or name.startswith("plt.")):
+        return reason, Remedy(text)
+    axes = f"[{name}]" if kept.paths == (name,) else f"{name}.axes"
+    code = f"for axes in {axes}:\n    while axes.images[1:]: axes.images[0].remove()"
+    returns = kept.size * (kept.count - 1) // kept.count
+    return reason, Remedy(text, f"{code}\nimport gc; gc.collect()", returns)
+
+
+def _views(name: str, kept: Retention) -> tuple[str, Remedy]:
+    path, call, is_one = kept.paths[0], f".{kept.method}()", kept.container is None
+    shown, whole = format_size(kept.shown), format_size(kept.size)
+    reason = f"a view of {shown} keeps {whole}" if is_one else f"{shown} of views keep {whole}"
+    code = {
+        None: f"{path} = {path}{call}",
+        "list": f"{path}[:] = [item{call} for item in {path}]",
+        "dict": f"{path}.update({{key: item{call} for key, item in {path}.items()}})",
+        "tuple": f"{path} = tuple(item{call} for item in {path})",
+    }[kept.container]
+    text = (
+        f"A slice keeps all that it was cut from: in {as_label(path)}, {reason}. "
+        f"Copy {'it' if is_one else 'them'}."
+    )
+    return reason, Remedy(text, code, kept.size - kept.shown)
+
+
+def _workers(name: str, kept: Retention) -> tuple[str, Remedy]:
+    workers = _counted(kept.count, "worker")
+    reason = f"{format_size(kept.size)} in {workers}"
+    if name == JOBLIB:
+        text = f"joblib keeps {workers} for its next call. `%nbmem free` ends them when idle."
+        targets = (Target("workers", name),)
+        return reason, Remedy(text, None, kept.size, action="free", targets=targets)
+    if name == OTHER_WORKERS:
+        text = f"No variable leads to {workers}. End those that `multiprocessing` started."
+        code = "import multiprocessing\nfor child in multiprocessing.active_children():"
+        return reason, Remedy(text, f"{code} child.terminate()", None, "all pools' workers end")
+    lines = [f"{path}.{kept.method}()" for path in kept.paths if kept.method]
+    if lines and kept.container:
+        members = f"{name}.values()" if kept.container == "dict" else name
+        lines = [f"for item in {members}: item.{kept.method}()"]
+    elif not lines and name.isidentifier():
+        lines = [f"del {name}"]
+    text = f"{as_label(name)} has {workers} running. End them once you are done."
+    code = "\n".join([*_imports(kept.paths, name), *lines])
+    return reason, Remedy(text, code or None, kept.size, "their work is lost")
+
+
+def _copied(name: str, kept: Retention) -> tuple[str, Remedy]:
+    path = kept.paths[0] if kept.paths else f"{name}.dataset"
+    reason = f"each of its {kept.count} workers copies the {format_size(kept.size)} of `{path}`"
+    text = (
+        "Reading a Python object writes to its reference count, so a forked worker copies a list "
+        "page by page. Keep the items in a NumPy or Arrow array, which stays shared."
+    )
+    code = f"import numpy as np\n{path} = np.array({path})" if kept.container else None
+    return reason, Remedy(text, code, kept.size * kept.count)
+
+
+_EXPLAINERS = {
+    "hooks": _hooks,
+    "cache": _cache,
+    "widgets": _widgets,
+    "images": _images,
+    "views": _views,
+    "workers": _workers,
+    "copied": _copied,
+}

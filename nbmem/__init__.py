@@ -11,20 +11,40 @@ from typing import TYPE_CHECKING
 from nbmem.model.value import Format, Shown
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from IPython.core.interactiveshell import InteractiveShell
 
     from nbmem.kernel.watch import Watch
     from nbmem.model.cells import History
     from nbmem.model.checkup import Checkup
     from nbmem.model.explanation import Explanation
+    from nbmem.model.fit import Fit
     from nbmem.model.freed import Freed
     from nbmem.model.help import Help
     from nbmem.model.holders import Holders
+    from nbmem.model.kept import Parked, Restored, Saved, Shrunk
     from nbmem.model.postmortem import PostMortem
     from nbmem.model.readings import Status
 
 # Without `help`, so that `from nbmem import *` leaves Python's own in place.
-__all__ = ["doctor", "explain", "free", "history", "postmortem", "status", "top", "watch", "why"]
+__all__ = [
+    "doctor",
+    "explain",
+    "fit",
+    "free",
+    "history",
+    "park",
+    "postmortem",
+    "restore",
+    "save",
+    "shrink",
+    "status",
+    "top",
+    "unpark",
+    "watch",
+    "why",
+]
 __version__ = "0.1.0"
 
 
@@ -66,12 +86,67 @@ def why(name: str) -> Holders:
     return listing.why(session.current(), name)
 
 
-def free(*names: str, figures: bool = False, dry_run: bool = False) -> Freed:
-    """Release caches and hidden holders, delete `names`, and measure what came back."""
+def free(*names: str, figures: bool = False, dry_run: bool = False, unused: bool = False) -> Freed:
+    """Release caches and hidden holders, delete `names`, and measure what came back.
+
+    `unused` only lists the large variables that were last read to make other results.
+    """
     from nbmem.kernel import session
     from nbmem.kernel.holders import freeing
 
-    return freeing.free(session.current(), names, figures=figures, dry_run=dry_run)
+    return freeing.free(session.current(), names, figures=figures, dry_run=dry_run, unused=unused)
+
+
+def park(*names: str) -> Parked:
+    """Move arrays, frames and tensors to disk, or a model from its GPU to RAM. They stay usable."""
+    from nbmem.kernel import session
+    from nbmem.kernel.keep import parking
+
+    return parking.park(session.current(), names)
+
+
+def unpark(*names: str) -> Parked:
+    """Reverse `park`."""
+    from nbmem.kernel import session
+    from nbmem.kernel.keep import parking
+
+    return parking.park(session.current(), names, is_reversal=True)
+
+
+def shrink(name: str, *, apply: bool = False) -> Shrunk:
+    """What narrower column types would save in a pandas or Polars frame; `apply` changes it."""
+    from nbmem.kernel import session
+    from nbmem.kernel.keep import shrinking
+
+    return shrinking.shrink(session.current(), name, apply)
+
+
+def save(*names: str, to: str | PathLike[str] | None = None) -> Saved:
+    """Write the variables, or those named, to disk. What cannot be saved is named."""
+    from nbmem.kernel import session
+    from nbmem.kernel.keep import saves
+
+    return saves.save(session.current(), names, to)
+
+
+def restore(path: str | PathLike[str] | None = None, *, overwrite: bool = False) -> Restored:
+    """Bring back this notebook's latest save, or the one at `path`. Loading it runs its code."""
+    from nbmem.kernel import session
+    from nbmem.kernel.keep import saves
+
+    return saves.restore(session.current(), path, overwrite)
+
+
+def fit(step: object, gpu: object = None, *, loader: object = None) -> Fit:
+    """The largest batch that fits, from a few small steps that are then undone.
+
+    `step(n)` runs one step at batch size `n`. A Hugging Face `Trainer` works in its place, and so
+    does `fit(module, loader)` for Lightning. `gpu="16GiB"` answers for another GPU.
+    """
+    from nbmem.kernel import session
+    from nbmem.kernel.fit import fitting
+
+    return fitting.fit(session.current(), step, gpu, loader)
 
 
 def explain(error: str | BaseException | None = None) -> Explanation | None:

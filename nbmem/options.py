@@ -16,6 +16,12 @@ _SUMMARIES = {
     "top": "what holds memory, largest first",
     "why": "every path that keeps an object's memory alive",
     "free": "release caches and hidden holders, and delete the variables named",
+    "park": "move data to disk, or a model from its GPU to RAM, and keep it usable",
+    "unpark": "move it back",
+    "shrink": "what narrower column types would save in a DataFrame",
+    "save": "write the variables, or those named, to disk",
+    "restore": "bring saved variables back, after a restart or a death",
+    "fit": "the largest batch that fits, for a step function, a Trainer or a Lightning module",
     "explain": "explain an out-of-memory error or log",
     "postmortem": "why the previous kernel died",
     "doctor": "examine the machine",
@@ -103,6 +109,22 @@ def _add_magic_commands(command: Callable[[str], Parser]) -> None:
     free.add_argument("names", nargs="*", metavar="NAME")
     free.add_argument("--figures", action="store_true", help="also close pyplot's figures")
     free.add_argument("--dry-run", action="store_true", help="only tell what would go")
+    free.add_argument("--unused", action="store_true", help="list variables that seem done with")
+    for name in ("park", "unpark"):
+        command(name).add_argument("names", nargs="+", metavar="NAME")
+    shrink = command("shrink")
+    shrink.add_argument("name", metavar="NAME")
+    shrink.add_argument("--apply", action="store_true", help="change the frame")
+    save = command("save")
+    save.add_argument("names", nargs="*", metavar="NAME")
+    save.add_argument("--to", metavar="PATH", help="a file of your own, which is never cleaned up")
+    restore = command("restore")
+    restore.add_argument("path", nargs="?", metavar="PATH")
+    restore.add_argument("--overwrite", action="store_true", help="replace variables that exist")
+    fit = command("fit")
+    fit.add_argument("name", metavar="NAME")
+    fit.add_argument("loader", nargs="?", metavar="LOADER")
+    fit.add_argument("--gpu", metavar="SIZE", help="answer for a GPU of this size")
     for name in ("explain", "postmortem"):
         command(name)
     _add_probe(command("doctor"))

@@ -20,7 +20,7 @@ def play(notebook, name):
     return "\n".join(shown)
 
 
-def test_the_tour_shows_a_flag_a_rerun_leak_and_a_free(start_notebook):
+def test_the_tour_shows_what_each_of_its_headings_promises(start_notebook):
     pytest.importorskip("torch")
     notebook = start_notebook(load=False)
 
@@ -33,6 +33,12 @@ def test_the_tour_shows_a_flag_a_rerun_leak_and_a_free(start_notebook):
     assert [flag["code"] for flag in by_source["del distances"]["findings"]] == ["still-held"]
     freed = by_source["%nbmem free losses"]["ram"]
     assert freed["before"] - freed["after"] > 400 << 20
+    assert (
+        by_source["%nbmem park trips"]["ram"]["before"]
+        > by_source["%nbmem park trips"]["ram"]["after"]
+    )
+    assert "largest batch" in text.lower()
+    assert "will-run-out" in [finding["code"] for finding in records[-2]["findings"]]
 
 
 @pytest.mark.gpu

@@ -6,6 +6,9 @@ import type { StartedRun } from './wire';
 
 export type Steps = [times: number[], sizes: (number | null)[]];
 
+/** Where a steady rise meets the limit. */
+export type Meeting = [time: number, size: number | null];
+
 export interface Band extends StartedRun {
   ended: number;
   flags: string[];
@@ -39,6 +42,12 @@ export class Plot {
       paths: uPlot.paths.stepped?.({ align: 1 }),
       points: { show: false },
     };
+    const trend: uPlot.Series = {
+      stroke: () => this.colour('hidden'),
+      width: 1.5,
+      dash: [4, 3],
+      points: { show: false },
+    };
     const options: uPlot.Options = {
       width: host.clientWidth,
       height: HEIGHT,
@@ -47,10 +56,10 @@ export class Plot {
       axes: [{ show: false }, { show: false }],
       cursor: { y: false, points: { show: false }, drag: { x: false, y: false } },
       scales: { x: { time: false }, y: { range: (_, __, highest) => [0, (highest || 1) * 1.06] } },
-      series: [{}, series],
+      series: [{}, series, trend],
       hooks: { drawClear: [plot => this.drawBands(plot)] },
     };
-    this.plot = new uPlot(options, [[], []], host);
+    this.plot = new uPlot(options, [[], [], []], host);
     host.onpointermove = event => onPoint(this.at(event.clientX));
     host.onpointerleave = () => onPoint(null);
     this.resizing = new ResizeObserver(() =>
@@ -59,10 +68,16 @@ export class Plot {
     this.resizing.observe(host);
   }
 
-  show(steps: Steps, bands: Band[], pointed: Band | undefined): void {
+  show(steps: Steps, bands: Band[], pointed: Band | undefined, meeting?: Meeting): void {
     this.bands = bands.filter(band => band.ended >= (steps[0][0] ?? 0));
     this.pointed = pointed;
-    this.plot.setData(steps);
+    const [times, sizes] = steps;
+    const trend = sizes.map((size, index) => (meeting && index === sizes.length - 1 ? size : null));
+    this.plot.setData(
+      meeting
+        ? [[...times, meeting[0]], [...sizes, null], [...trend, meeting[1]]]
+        : [times, sizes, trend],
+    );
   }
 
   dispose(): void {

@@ -60,6 +60,14 @@ export interface Death extends Notice {
   cell_id: string | null;
 }
 
+export interface Forecast {
+  title: string;
+  memory: Memory;
+  /** In bytes a second. */
+  rate: number;
+  full_at: number;
+}
+
 /** A part that is absent has not changed since the cursor. */
 export interface News {
   state: 'tracking' | 'off' | 'not-loaded' | 'remote' | 'unreadable';
@@ -77,6 +85,7 @@ export interface News {
   freed_number?: number;
   explanation?: Notice;
   warning?: Notice;
+  forecast?: Forecast | null;
   death?: Death;
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbmem.cli import progress
 from nbmem.cli.kernel import BatchKernel, CellError, KernelGone, choose_kernel, start_kernel
-from nbmem.diagnosis.budgets import Needs
+from nbmem.diagnosis.budgets import Needs, with_releases
 from nbmem.inquiry import postmortem
 from nbmem.inquiry.notebook_file import CodeCell, NotebookFile, read_notebook
 from nbmem.inquiry.report_file import ReportFile
@@ -39,6 +39,8 @@ class _RunProgress:
     failure: RunFailure | None = None
     end: Status | None = None
     holders: tuple[Holder, ...] = ()
+    last_uses: dict[str, int] = field(default_factory=dict)
+    sizes: list[dict[str, int]] = field(default_factory=list)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
         *([needs.gpu_budget(args.max_gpu)] if args.max_gpu else []),
     ]
     result = Run(len(notebook.cells), needs.of_cells, tuple(budgets), state.failure)
+    result = with_releases(result, state.last_uses, state.sizes)
     _tell(result)
     if report_file:
         report_file.write(_report(notebook, state, result))
@@ -104,6 +107,9 @@ async def _execute(notebook: NotebookFile, kernel_name: str, wants_holders: bool
                 await _run_cell(kernel, cell, done + 1, state)
                 if state.failure:
                     break
+            if state.records and not state.failure:
+                answer = await kernel.ask("releases")
+                state.last_uses, state.sizes = answer["last_uses"], answer["sizes"]
             if wants_holders:
                 answer = await kernel.ask("conclude")
                 state.end = Status.from_dict(answer["status"])

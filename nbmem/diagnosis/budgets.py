@@ -4,14 +4,15 @@ A GPU's need is what a smaller card would have to hold: live tensors, the CUDA c
 libraries and workers. A framework's cache is left out, since it shrinks when the card is full.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from nbmem.model.cells import CellRecord, GpuUse, first_line
 from nbmem.model.gpus import Gpu
 from nbmem.model.life import RunningCell
 from nbmem.model.readings import Status
 from nbmem.model.report import StatusSample
-from nbmem.model.runs import Budget, Need
+from nbmem.model.runs import Budget, EarlyRelease, Need, Run
 from nbmem.model.sizes import Amount, format_size
 
 
@@ -139,3 +140,23 @@ def _cells(counts: Sequence[int | None]) -> str:
     if len(counts) > 5:
         return f"{len(counts)} cells"
     return f"cell{'s' * (len(counts) > 1)} {', '.join(map(str, counts))}"
+
+
+def with_releases(
+    run: Run, last_uses: Mapping[str, int], sizes: Sequence[Mapping[str, int]]
+) -> Run:
+    """`sizes` has, for each cell, what deleting each variable after it would have returned."""
+    if not run.needs or len(sizes) != len(run.needs):
+        return run
+
+    def idle_during(cell: int) -> dict[str, int]:
+        before = sizes[cell - 2] if cell > 1 else {}
+        return {name: size for name, size in before.items() if last_uses.get(name, cell) < cell}
+
+    idle = [idle_during(cell) for cell in range(1, len(sizes) + 1)]
+    largest = {name: size for each in idle for name, size in each.items()}
+    releases = (EarlyRelease(name, size, last_uses[name]) for name, size in largest.items())
+    peak = max(
+        (need.ram or 0) - sum(each.values()) for need, each in zip(run.needs, idle, strict=True)
+    )
+    return replace(run, releases=tuple(releases), peak_after_releases=peak if largest else None)

@@ -4,8 +4,9 @@ import signal
 from collections.abc import Sequence
 
 from nbmem.model.cells import Point
-from nbmem.model.findings import Finding, Remedy
-from nbmem.model.holders import Holder
+from nbmem.model.findings import Finding, Remedy, Target
+from nbmem.model.holders import Holder, as_label, in_words
+from nbmem.model.kept import Saved
 from nbmem.model.life import Death
 from nbmem.model.postmortem import Certainty, DeathCause, LastMoments, PostMortem
 from nbmem.model.readings import LIMIT_NAMES, LimitSource, Ram
@@ -56,9 +57,37 @@ def examine(moments: LastMoments) -> PostMortem:
         timeline=tuple(
             Point(round(at - moments.time, 3), sample.tree) for at, sample in moments.samples
         ),
-        findings=(_finding(cause, moments, ram, _signal_name(number)),),
+        findings=(_finding(cause, moments, ram, _signal_name(number)), *_rescued(moments.saved)),
+        saved=moments.saved,
         notes=_damage_notes(moments.damaged_entries),
     )
+
+
+def _rescued(saved: Saved | None) -> list[Finding]:
+    if not (saved and saved.names):
+        return []
+
+    def named(names: Sequence[str]) -> str:
+        return in_words(map(as_label, names), 10)
+
+    evidence = [f"{named(saved.names)}: {format_size(saved.size)} on disk."]
+    if saved.incomplete:
+        evidence.append(f"Possibly incomplete, as it was being changed: {named(saved.incomplete)}.")
+    if saved.skipped:
+        evidence.append(f"Not saved: {named([item.name for item in saved.skipped])}.")
+    code, target = f'%nbmem restore "{saved.path}"', Target("saved", saved.path)
+    title = (
+        f"{len(saved.names):,} variable{'s were' if saved.names[1:] else ' was'} saved before that"
+    )
+    return [
+        Finding(
+            "variables-saved",
+            title,
+            tuple(evidence),
+            (Remedy("Restore them.", code, targets=(target,)),),
+            "info",
+        )
+    ]
 
 
 def _damage_notes(count: int) -> tuple[str, ...]:
@@ -74,6 +103,9 @@ def _verdict(moments: LastMoments, signal_name: str | None) -> tuple[DeathCause,
     death, samples = moments.death, [ram for _, ram in moments.samples[-2:]]
     if death is None:
         return ("oom_kill", "likely") if _was_running_out(samples) else ("unknown", "unknown")
+    # Rust's allocator aborts when the guard's clamp refuses it memory.
+    if signal_name == "SIGABRT" and moments.saved and moments.cell and _was_running_out(samples):
+        return "oom_kill", "likely"
     if death.crash or signal_name in _CRASH_SIGNALS:
         return "crash", "confirmed"
     if death.exit_code is not None:
@@ -165,6 +197,8 @@ def _last_figures(ram: Ram) -> str:
 def _oom_evidence(death: Death | None) -> str:
     if death is None:
         return "The watchdog died too, as when a whole container is killed; RAM was running out."
+    if death.crash:
+        return "A library aborted when it could get no more memory."
     if death.oom_counter_rose:
         return "The OS counted an OOM kill at the moment the kernel died."
     return "It was killed with RAM all but gone, though no OOM kill is on record."

@@ -1,14 +1,21 @@
 """Remedies that release given holders, and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from nbmem.model.findings import Remedy, Target
-from nbmem.model.holders import Holder
+from nbmem.model.findings import Finding, Remedy, Target
+from nbmem.model.holders import Holder, as_label, in_words
+from nbmem.model.sizes import MIB, format_size
+
+WORTH_KEEPING = 100 * MIB
 
 
 def release_remedies(holders: Sequence[Holder]) -> list[Remedy]:
     """Returns holders' own, one for each variable, one for what IPython keeps, one for figures."""
     remedies = own_remedies(holders)
+    remedies += [
+        park_remedy([h.name], h.ram + h.gpu, h.gpu > 0) for h in holders if can_be_parked(h)
+    ][:1]
     remedies += [
         Remedy(
             f"Delete `{holder.name}` once you are done with it.",
@@ -41,6 +48,57 @@ def release_remedies(holders: Sequence[Holder]) -> list[Remedy]:
 def own_remedies(holders: Sequence[Holder]) -> list[Remedy]:
     remedies = (holder.remedy for holder in holders if holder.remedy)
     return list({remedy.code or remedy.text: remedy for remedy in remedies}.values())
+
+
+def unread_variable(holder: Holder, size: int, cell: int, made: Sequence[str]) -> Finding:
+    results = in_words(map(as_label, made))
+    title = f"{holder.label} ({format_size(size)}) was last read in cell {cell}, to make {results}"
+    code = f"%nbmem free {holder.name}"
+    remedy = Remedy("Delete it, if no later cell needs it.", code, size, targets=(holder.target,))
+    return Finding("unread-variable", title, (), (remedy,), "info")
+
+
+def park_remedy(names: Sequence[str], size: int, is_on_gpu: bool = False) -> Remedy:
+    labels, code = in_words(map(as_label, names)), f"%nbmem park {' '.join(names)}"
+    if is_on_gpu:
+        return Remedy(
+            f"Move {labels} to RAM, until `%nbmem unpark`.", code, size, "nothing is lost"
+        )
+    return Remedy(f"Keep {labels} on disk, usable as before.", code, size, "slower to read")
+
+
+def shrink_remedy(name: str, size: int) -> Remedy:
+    text = f"Give the columns of `{name}` narrower types."
+    return Remedy(text, f"%nbmem shrink {name} --apply", size, "no value changes")
+
+
+def with_keeping(findings: Sequence[Finding], keeping: Sequence[Remedy]) -> tuple[Finding, ...]:
+    """Puts these before the first offer to delete variables, or where RAM is simply full."""
+    codes = ("unused-variables", "earlier-models", "no-room-in-ram")
+    first = next((finding for finding in findings if finding.code in codes), None)
+    return tuple(
+        replace(f, remedies=(*keeping, *f.remedies)) if f is first else f for f in findings
+    )
+
+
+def keeping_notes(holders: Sequence[Holder], shrinkable: Mapping[str, int]) -> list[str]:
+    """For `top`: how to get memory back and keep the data."""
+    parkable = [holder for holder in holders if can_be_parked(holder)][:3]
+    notes = [
+        f"`%nbmem shrink {name}` would save about {format_size(size)}, with no value changed."
+        for name, size in shrinkable.items()
+    ]
+    if parkable:
+        size = format_size(sum(holder.ram + holder.gpu - holder.mapped for holder in parkable))
+        names = " ".join(holder.name for holder in parkable)
+        notes.append(f"`%nbmem park {names}` returns {size} and keeps the data.")
+    return notes
+
+
+def can_be_parked(holder: Holder) -> bool:
+    size = holder.ram + holder.gpu - holder.mapped
+    is_alone = holder.frees >= size * 0.9 or holder.family == "model"
+    return holder.is_parkable and size >= WORTH_KEEPING and is_alone and not holder.remedy
 
 
 def release_hidden(hidden: Sequence[Holder], returns: int, cost: str | None = None) -> Remedy:

@@ -27,6 +27,10 @@ class StepMemory:
     """For each item: what is kept for the backward pass."""
     passing: float = 0
     """For each item: what the widest layer, or the loss, needs on top of that."""
+    paired: float = 0
+    """For each pair of items, as in a contrastive loss."""
+    gaps: float = _GAPS
+    workspace: float = _WORKSPACE
 
     @property
     def fixed(self) -> float:
@@ -38,14 +42,19 @@ class StepMemory:
 
     def peak(self, rows: int) -> int:
         # Gradients appear as activations go, unless they are accumulated; this counts both.
-        return round(self.fixed + max(self.update, self.casts + rows * self.per_item))
+        return round(
+            self.fixed + max(self.update, self.casts + rows * (self.per_item + rows * self.paired))
+        )
 
     def largest(self, room: int) -> float:
         """Returns the largest batch that fits; less than 1 if none does."""
-        left = room - self.fixed - _WORKSPACE
+        left = room - self.fixed - self.workspace
         if left < self.update:
             return 0
-        return max(0, left - self.casts) / max(1, self.per_item * _GAPS)
+        left = max(0, left - self.casts) / self.gaps
+        return (
+            2 * left / max(1, self.per_item + math.sqrt(self.per_item**2 + 4 * self.paired * left))
+        )
 
 
 def smaller_batch(rows: int, largest: float) -> int | None:

@@ -22,7 +22,8 @@ _recording: list["AllocatorHistory"] = []
 class AllocatorHistory:
     """Records allocations once the user's code starts CUDA. The user's own recording goes on."""
 
-    def __init__(self, with_stacks: bool) -> None:
+    def __init__(self, with_stacks: bool, entries: int = _ENTRIES_WITHOUT) -> None:
+        self._entries = _ENTRIES_WITH_STACKS if with_stacks else entries
         self._with_stacks = with_stacks
         self._torch: Any = None
         self._is_wanted = True
@@ -62,6 +63,15 @@ class AllocatorHistory:
         snapshot: dict[str, Any] = self._torch.cuda.memory._snapshot()
         return snapshot
 
+    def latest(self, ordinal: int, allocations: int, frees: int) -> list[tuple[int, int]] | None:
+        """Returns the last so many events, as addresses and signed sizes, if all are on record."""
+        snapshot = self.snapshot()
+        entries = snapshot["device_traces"][ordinal] if snapshot else ()
+        events = [
+            (e["addr"], _SIGNS[e["action"]] * e["size"]) for e in entries if e["action"] in _SIGNS
+        ]
+        return events[-allocations - frees :] if 0 < allocations + frees <= len(events) else None
+
     def peaks(self, windows: Sequence[tuple[float, float]]) -> list[int | None]:
         """How far allocations rose in each stretch of time; None if that is not on record."""
         snapshot = self.snapshot() if windows and self._is_ours else None
@@ -86,7 +96,7 @@ class AllocatorHistory:
 
     @property
     def _max_entries(self) -> int:
-        return _ENTRIES_WITH_STACKS if any(h._with_stacks for h in _recording) else _ENTRIES_WITHOUT
+        return max((history._entries for history in _recording), default=_ENTRIES_WITHOUT)
 
     def _record(self) -> None:
         # This runs inside PyTorch's start-up, where an error would fail the user's call.
@@ -97,7 +107,7 @@ class AllocatorHistory:
                     self._torch.cuda.memory._record_memory_history(
                         context="all" if self._with_stacks else None,
                         stacks="python",
-                        max_entries=_ENTRIES_WITH_STACKS if self._with_stacks else _ENTRIES_WITHOUT,
+                        max_entries=self._entries,
                     )
                 self._is_ours = True
                 _recording.append(self)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nbmem.heap.describe import describe, length_of
 from nbmem.heap.graph import Graph
 from nbmem.heap.parts import Root
-from nbmem.heap.safe_inspect import class_name
+from nbmem.heap.safe_inspect import class_name, module_of, mro
 from nbmem.heap.walk import Node, Walk
 from nbmem.model.holders import HOLDER_KINDS, Family, as_label, in_words
 from nbmem.model.retention import Part, Retention
@@ -17,6 +17,7 @@ from nbmem.model.tally import RAM, WORKER, Tally
 
 _WORTH_LISTING = 64 * KIB
 _LARGE_GLOBAL = 8 * MIB
+_PARKED = ("numpy", "pandas", "polars", "pyarrow", "torch")
 _UNLISTED = 1
 """The bit of all the small holders that have no account, such as most of the libraries' globals."""
 
@@ -44,6 +45,8 @@ class Account:
     """Time ran out before all of it was seen."""
     is_unread: bool = False
     """It has an object that could not be measured."""
+    package: str = ""
+    """Of its class or a base, if `park` knows that library."""
     is_sampled: bool = False
     is_plot: bool = False
     """It reaches a matplotlib figure."""
@@ -65,6 +68,15 @@ class Account:
     @property
     def in_workers(self) -> int:
         return sum(self.workers.values())
+
+    @property
+    def is_parkable(self) -> bool:
+        families = ("array", "table", "tensor", "model")
+        in_objects = self.owned.at(RAM, "objects", "common objects", "native")
+        is_data = self.family in families and in_objects * 10 < self.owned.size
+        return (
+            self.kind == "variable" and is_data and not self.owned.has_graph and bool(self.package)
+        )
 
     @property
     def weight(self) -> int:
@@ -206,7 +218,9 @@ def _open_accounts(
         description, items = describe(root.value, walk.layouts), length_of(root.value)
         bare = root._replace(value=None)
         accounts.append(Account(bare, layout.family, description, items, id(root.value), bit))
+        packages = (module_of(base).partition(".")[0] for base in mro(type(root.value)))
         accounts[-1].node = start.number
+        accounts[-1].package = next((name for name in packages if name in _PARKED), "")
         for _, node in roots:
             bits[node.number] |= bit
     return accounts, bits

@@ -30,7 +30,7 @@ def is_opaque(example: object) -> bool:
     if class_name(kind) == "PyCapsule":
         return True
     bases = [base for base in mro(kind) if _is_unknown(base)]
-    if issubclass(kind, (type, BaseException)) or not bases:
+    if issubclass(kind, (type, BaseException)) or not bases or _CODE.search(class_name(kind)):
         return False
     return any(
         _get_slot(ctypes.py_object(base), _TP_DEALLOC) != _DEALLOC_OF_PYTHON_CLASSES
@@ -45,7 +45,7 @@ def is_opaque(example: object) -> bool:
 def _is_unknown(base: type) -> bool:
     module = module_of(base)
     package = module.partition(".")[0]
-    if _ALREADY_READ.match(module) or _CODE.search(class_name(base)):
+    if _ALREADY_READ.match(module):
         return False
     if package == "builtins":  # where PyO3 leaves its classes, which unlike Python's are heap types
         return bool(class_flags(base) & _IS_HEAP_TYPE)

@@ -1,7 +1,7 @@
 """Where inside one holder its bytes lie: a tree of the objects on the way to them."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 from nbmem.heap.access_paths import extended, spell
 from nbmem.heap.walk import Node, Trail, Walk
@@ -12,16 +12,21 @@ _DEEPEST = 24
 _MOST_NODES = 30_000
 
 
-@dataclass(eq=False, slots=True)
 class Branch:
     """It holds a user's object, so use it only under `leaves_no_trace`."""
 
-    value: object
-    parent: "Branch | None" = None
-    size: float = 0
-    """With all that lies beneath it."""
-    depth: int = 0
-    children: "dict[int, Branch]" = field(default_factory=dict)
+    def __init__(self, value: object, parent: "Branch | None" = None, size: float = 0) -> None:
+        self.value = value
+        self.size = size
+        """With all that lies beneath it."""
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.children: dict[int, Branch] = {}
+        # A cycle would keep the user's objects alive until the next collection.
+        self._parent = weakref.ref(parent) if parent else None
+
+    @property
+    def parent(self) -> "Branch | None":
+        return self._parent() if self._parent else None
 
     def path(self, root: str) -> str | None:
         """Spells the way from the root. None if a step cannot be typed."""
@@ -61,7 +66,7 @@ def outline(walk: Walk, start: Node, weigh: Callable[[Node], float]) -> Branch:
         if branch.depth >= _DEEPEST or walk.layouts.of(branch.value).family in LEAVES:
             return branch
         if id(value) not in branch.children:
-            made.append(Branch(value, branch, depth=branch.depth + 1))
+            made.append(Branch(value, branch))
             branch.children[id(value)] = made[-1]
         return branch.children[id(value)]
 

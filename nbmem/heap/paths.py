@@ -13,6 +13,7 @@ from nbmem.heap.outline import outline, outline_of_chain
 from nbmem.heap.parts import Root
 from nbmem.heap.retention import Recogniser
 from nbmem.heap.walk import Key, Node, Trail, Walk
+from nbmem.model.holders import Family
 from nbmem.model.retention import Retention
 from nbmem.model.sizes import KIB
 from nbmem.model.tally import RAM, Tally
@@ -51,6 +52,7 @@ class Path:
     is_cut_short: bool
     is_view: bool
     retention: Retention | None
+    family: Family
 
 
 class Search(NamedTuple):
@@ -126,8 +128,8 @@ def size_held(paths: Sequence[Path], marks: Marks) -> int:
     return min(marks.tally.size, shared + sum(path.alone.size for path in paths))
 
 
-def paths_to(marks: Marks, walk: Walk) -> Search:
-    """The walk must have wanted the marks, and kept its trails."""
+def paths_to(marks: Marks, walk: Walk, least: int | None = None) -> Search:
+    """The walk must have wanted the marks, and kept its trails. A path holds `least` or more."""
     graph = Graph(walk)
     found = (walk.by_key.get(key) for key in marks.types)
     nodes = [
@@ -152,12 +154,12 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
 
     kept = {name: graph.reach(ending[3]) for name, ending in list(endings.items())[:_MOST_PATHS]}
     holders = Counter(number for numbers in kept.values() for number in numbers)
-    least = max(_WORTH_A_PATH, marks.tally.size // 100)
+    least = least or max(_WORTH_A_PATH, marks.tally.size // 100)
     paths, recogniser = [], Recogniser(walk)
     for name, numbers in kept.items():
         root, chain, end, reached = endings[name]
         holds = graph.tally(numbers)
-        if whole in reached or holds.size >= least:
+        if whole in reached or holds.size + holds.mapped + holds.absent >= least:
             alone = graph.tally(number for number in numbers if holders[number] == 1).returnable()
             is_partial = marks.is_cut_short or marks.is_sampled or walk.was_thinned
             path = Path(
@@ -170,6 +172,7 @@ def paths_to(marks: Marks, walk: Walk) -> Search:
                 estimated=any(map(graph.is_estimate, numbers)),
                 is_cut_short=walk.is_cut_short or (is_partial and whole not in reached),
                 is_view=is_view(end, walk.layouts),
+                family=walk.layouts.of(end).family,
                 retention=recogniser.on_the_way(root.name, outline_of_chain(chain, holds.size)),
             )
             paths.append(path)

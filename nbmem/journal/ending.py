@@ -7,6 +7,7 @@ from nbmem.journal.entries import Entry
 from nbmem.journal.reader import JournalReader, read_identity, read_tail
 from nbmem.journal.validation import is_valid
 from nbmem.model.holders import Holder
+from nbmem.model.kept import Saved
 from nbmem.model.life import Death, RunningCell
 from nbmem.model.postmortem import LastMoments
 from nbmem.model.readings import Ram
@@ -50,4 +51,5 @@ def last_moments(path: Path) -> LastMoments | None:
         samples=tuple((sample.time, Ram.from_dict(sample.data["ram"])) for sample in samples),
         holders=tuple(map(Holder.from_dict, data.get("holders", ()))),
         damaged_entries=invalid + reader.torn_lines,
+        saved=Saved.from_dict(data["saved"]) if "saved" in data else None,
     )

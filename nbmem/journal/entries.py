@@ -16,6 +16,8 @@ Kind = Literal[
     "freed",
     "explanation",
     "warning",
+    "forecast",
+    "saved",
     "kill",
     "fault",
     "line",

@@ -7,7 +7,9 @@ from typing import Any
 
 from nbmem.journal.entries import Entry
 from nbmem.model.cells import CellRecord
+from nbmem.model.forecast import Forecast
 from nbmem.model.holders import Holder
+from nbmem.model.kept import Saved
 from nbmem.model.life import Death, Identity, RunningCell
 from nbmem.model.readings import Status
 from nbmem.model.value import field_types
@@ -18,6 +20,8 @@ _TYPES: dict[str, Any] = {
     "start": RunningCell,
     "cell": CellRecord,
     "holders": tuple[Holder, ...],
+    "forecast": Forecast | None,
+    "saved": Saved,
     "line": int,
     "death": Death,
 }

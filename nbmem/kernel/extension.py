@@ -26,10 +26,10 @@ def load(shell: Any) -> None:
     # A kernel that is slow to obey a shutdown request is killed, but that is no death.
     shell.observe(_say_goodbye, "exit_now")
     atexit.register(_say_goodbye)
+    session.show_with_buttons = _show_with_buttons
     if not _has_greeted:
         _has_greeted = True
         greet(session, shell)
-    session.show_with_buttons = _show_with_buttons
     tracker.start(session)
 
 

@@ -1,6 +1,9 @@
 """Shows values under a cell: text and HTML that last, with buttons while the kernel lives."""
 
-from collections.abc import Sequence
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 from IPython.display import display
 
@@ -11,6 +14,48 @@ from nbmem.model.findings import Finding, Remedy
 from nbmem.render.blocks import Card, Prose
 from nbmem.render.views import view
 from nbmem.render.views.findings import flag_line
+
+_QUIET_SECONDS = 0.5
+_REDRAW_SECONDS = 0.2
+
+
+class LiveLine:
+    """One output that is updated in place. A terminal cannot do that, and gets only the first."""
+
+    def __init__(self, session: Session) -> None:
+        self._is_rich = front_end.has_widgets(session.shell)
+        self._id = secrets.token_hex(8)
+        self._is_shown = False
+
+    def show(self, card: Card) -> None:
+        bundle = {"text/plain": render.to_text(card)}
+        if self._is_rich:
+            bundle["text/html"] = render.to_html(card)
+            display(bundle, raw=True, display_id=self._id, update=self._is_shown)
+        elif not self._is_shown:
+            display(bundle, raw=True)
+        self._is_shown = True
+
+    def clear(self) -> None:
+        if self._is_shown and self._is_rich:
+            display({"text/plain": ""}, raw=True, display_id=self._id, update=True)
+
+
+@contextlib.contextmanager
+def progress(session: Session, quiet: float = _QUIET_SECONDS) -> Iterator[Callable[[str], None]]:
+    """Gives a function that says how far the work is, after `quiet` seconds and until its end."""
+    line, due = LiveLine(session), time.monotonic() + quiet
+
+    def tell(text: str) -> None:
+        nonlocal due
+        if session.shell and time.monotonic() >= due:
+            line.show(Card([Prose(f"nbmem: {text} …", muted=True)]))
+            due = time.monotonic() + _REDRAW_SECONDS
+
+    try:
+        yield tell
+    finally:
+        line.clear()
 
 
 def show(

@@ -41,6 +41,10 @@ class NbMem(Configurable):
         allow_none=True,
         help="A limit for the kernel with its workers, which the guard enforces.",
     ).tag(config=True)
+    rescue = Bool(True, help="Save the variables when the guard cannot stop the growth.").tag(
+        config=True
+    )
+    rescue_seconds = Int(60, min=1, max=500, help="How long that may take.").tag(config=True)
     history_size = Int(10_000, min=1, help="How many cells' records to keep.").tag(config=True)
 
     @validate("grew_size", "grew_share", "spike_size", "rerun_size", "near_limit_size", "ram_limit")

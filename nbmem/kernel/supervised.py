@@ -9,11 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbmem.faults import FaultBoundary
+from nbmem.kernel.holders import shell_caches, walks
+from nbmem.kernel.holders.last_uses import EVERY_NAME, last_uses
+from nbmem.kernel.holders.unused import LARGE
 from nbmem.kernel.hooks import tracker
 from nbmem.kernel.interface import reporting
 from nbmem.kernel.measuring.meter import Span
 from nbmem.kernel.session import current
 from nbmem.model.cells import build_record
+
+_WALK_SECONDS = 0.2
 
 
 class _Start(NamedTuple):
@@ -24,10 +30,14 @@ class _Start(NamedTuple):
 
 
 _start: _Start | None = None
+_sizes: list[dict[str, int]] = []
+"""After each cell, the RAM that deleting each large variable would return."""
 
 
 def answer(question: str, file: str) -> None:
-    reply = {"begin": _begin, "measure": _measure, "conclude": _conclude}[question]()
+    reply = {"begin": _begin, "measure": _measure, "conclude": _conclude, "releases": _releases}[
+        question
+    ]()
     Path(file).write_text(json.dumps(reply), encoding="ascii")
 
 
@@ -64,8 +74,28 @@ def _measure() -> dict[str, Any]:
         record = replace(
             build_record(((None, None, "", _start.time), "ok", measured)), tree_peak=None
         )
+    sizes = _sizes[-1] if _sizes else {}
+    if max(abs(record.ram.growth), record.ram.peak - record.ram.before) >= LARGE or any(
+        name in record.source for name in sizes
+    ):
+        with FaultBoundary("looking for what holds memory"):
+            ledger = walks.take_ledger(session, _WALK_SECONDS, libraries=False)
+            sizes = {
+                a.name: a.alone.ram
+                for a in ledger.accounts
+                if a.kind == "variable" and a.alone.ram >= LARGE
+            }
+    _sizes.append(sizes)
     _prepare_for_cell()
     return record.to_dict()
+
+
+def _releases() -> dict[str, Any]:
+    """Returns each variable's last cell, and the sizes, with cells numbered from 1."""
+    uses = last_uses(["", *shell_caches.inputs(current().shell)[-len(_sizes) :]])
+    earliest = uses[EVERY_NAME].cell if EVERY_NAME in uses else 0
+    names = {name for sizes in _sizes for name in sizes if name in uses}
+    return {"last_uses": {name: max(earliest, uses[name].cell) for name in names}, "sizes": _sizes}
 
 
 def _conclude() -> dict[str, Any]:

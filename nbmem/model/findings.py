@@ -16,7 +16,7 @@ class Target(Value):
     """What a remedy releases: a holder, or the allocators' caches."""
 
     kind: Literal[
-        "variable", "output", "traceback", "figure", "module", "other", "caches", "workers"
+        "variable", "output", "traceback", "figure", "module", "other", "caches", "workers", "saved"
     ]
     name: str = ""
     execution_count: int | None = None

@@ -31,3 +31,5 @@ class Freed(Value, Shown):
     """`still-held`, for each deleted name whose memory something else keeps."""
     remaining: tuple[Holder, ...] = ()
     notes: tuple[str, ...] = ()
+    unused: tuple[Holder, ...] | None = None
+    """What `--unused` found. Each has an `unread-variable` among the findings."""

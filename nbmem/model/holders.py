@@ -67,6 +67,8 @@ class Holder(Value, Shown):
     reason: str | None = None
     """How it keeps its memory, where that is by hooks, a cache, views or the like."""
     remedy: Remedy | None = None
+    is_parkable: bool = False
+    """It is a variable of a type that `park` takes, with its bytes in buffers."""
 
     @property
     def label(self) -> str:

@@ -6,6 +6,7 @@ from typing import Literal
 from nbmem.model.cells import Point
 from nbmem.model.findings import Finding
 from nbmem.model.holders import Holder
+from nbmem.model.kept import Saved
 from nbmem.model.life import Death, Identity, RunningCell
 from nbmem.model.readings import LimitSource, Ram
 from nbmem.model.value import Shown, Value
@@ -27,6 +28,7 @@ class LastMoments:
     samples: tuple[tuple[float, Ram], ...]
     holders: tuple[Holder, ...]
     damaged_entries: int = 0
+    saved: Saved | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,8 @@ class PostMortem(Value, Shown):
     """The last minute; its seconds count up to 0."""
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
+    saved: Saved | None = None
+    """The variables that were rescued."""
 
     @property
     def is_news(self) -> bool:

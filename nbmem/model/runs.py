@@ -47,12 +47,25 @@ class RunFailure(Value):
 
 
 @dataclass(frozen=True, slots=True)
+class EarlyRelease(Value):
+    """A large variable that no later cell uses."""
+
+    name: str
+    size: int
+    after: int
+    """The last cell that uses it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Run(Value, Shown):
     code_cells: int
     """Also those that a failure kept from running."""
     needs: tuple[Need, ...]
     budgets: tuple[Budget, ...]
     failure: RunFailure | None
+    releases: tuple[EarlyRelease, ...] = ()
+    peak_after_releases: int | None = None
+    """Of RAM, if each were deleted after its last use."""
 
     @property
     def has_passed(self) -> bool:

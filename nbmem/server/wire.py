@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from nbmem import render
+from nbmem.diagnosis.forecast import will_run_out
 from nbmem.journal.entries import Entry
 from nbmem.model.cells import CellRecord, first_line
 from nbmem.model.explanation import Explanation
 from nbmem.model.findings import Finding
+from nbmem.model.forecast import Forecast
 from nbmem.model.holders import Holder
 from nbmem.model.life import RunningCell
 from nbmem.model.postmortem import PostMortem
@@ -52,7 +54,22 @@ def changes(digest: Digest, since: int) -> Json:
     if digest.number_of("warning") > since:
         entry = digest.latest["warning"]
         news["warning"] = _notice(Finding.from_dict(entry.data), entry.time)
+    if digest.number_of("forecast", "start", "cell", "end") > since:
+        is_current = digest.number_of("forecast") > digest.number_of("start", "cell", "end")
+        news["forecast"] = _forecast(digest.latest["forecast"]) if is_current else None
     return news
+
+
+def _forecast(entry: Entry) -> Json | None:
+    if entry.data is None:
+        return None
+    forecast = Forecast.from_dict(entry.data)
+    return {
+        "title": will_run_out(forecast).title,
+        "memory": "ram" if forecast.gpu is None else "gpu",
+        "rate": forecast.rate,
+        "full_at": entry.time + forecast.seconds_left,
+    }
 
 
 def death(report: PostMortem) -> Json:

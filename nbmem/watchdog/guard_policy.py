@@ -37,7 +37,7 @@ class CellGuard:
         self._bound: int | None = None
         self._bound_start = own
         self._habit: deque[tuple[float, int]] = deque([(now, own)])
-        self._counts_on_swap = guard.has_ample_swap(room)
+        self.counts_on_swap = guard.has_ample_swap(room)
         self._warned: set[Reason] = set()
         self._last_strike = self._highest = (now, own)
         self._delivery: Literal["awaited", "heard", "settled"] = "settled"
@@ -70,7 +70,7 @@ class CellGuard:
             return None
         if own < self._habit[0][1] + max(self.margin // 4, 4 * MIB):
             return self._warn(own, room, "neighbour")
-        if self._counts_on_swap and room.swap_free > 2 * self.margin:
+        if self.counts_on_swap and room.swap_free > 2 * self.margin:
             return self._warn(own, room, "swapping")
         if self.mode == "warn":
             return self._warn(own, room, "growing")

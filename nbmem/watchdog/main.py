@@ -10,7 +10,7 @@ from typing import Any
 
 from nbmem.model.cells import build_record
 from nbmem.model.gpus import PoolReading, combine
-from nbmem.model.guard import safety_margin
+from nbmem.model.guard import has_ample_swap, safety_margin
 from nbmem.model.life import RunningCell
 from nbmem.model.readings import Headroom, ProcessMemory, Ram, Status
 from nbmem.model.sizes import MIB
@@ -19,10 +19,12 @@ from nbmem.system.limits import Limits
 from nbmem.watchdog import protocol
 from nbmem.watchdog.death_evidence import DeathEvidence
 from nbmem.watchdog.enforcer import Enforcer
+from nbmem.watchdog.forecaster import Forecaster
 from nbmem.watchdog.gpus import GpuPoller
 from nbmem.watchdog.guard_policy import FASTEST_GROWTH, CellGuard
 from nbmem.watchdog.protocol import Channel
 from nbmem.watchdog.recorder import Recorder
+from nbmem.watchdog.rescue import Rescue
 from nbmem.watchdog.samples import CellSample, CellSamples
 from nbmem.watchdog.workers import WorkerSizes
 
@@ -31,6 +33,7 @@ _LONG_CELL_PAUSE = 0.06
 _SURVEY_SECONDS = 0.15
 _IDLE_PAUSE = 1.0
 _LINGER_SECONDS = 0.5  # stay on the beat after a cell, so the next one need not wake us
+_IDLE_GROWTH = 2048 * MIB  # bytes a second, of a thread that starts to grow between cells
 _DYING_SECONDS = 60  # unmapping hundreds of GB takes a while
 
 
@@ -49,11 +52,15 @@ class Watchdog:
         self._recorder = Recorder(hello.journal, hello.identity)
         self._evidence = DeathEvidence(hello.identity, self._limits.cgroups, dumps)
         self._enforcer = Enforcer(pid, urgent, self._workers, partial(self._recorder.add, "kill"))
+        self._rescue = Rescue(pid, urgent, self._limits.enforced)
+        self._size_at_last_survey = 0
+        self._unread_news = b""
         self._ram_limit: int | None = None
         self._pools: tuple[PoolReading, ...] = ()
         self._running: protocol.Started | None = None
         self._recorded_start: protocol.Started | None = None
         self._guard: CellGuard | None = None
+        self._forecaster = Forecaster(0)
         self._older_workers: frozenset[int] = frozenset()
         self._size_at_last_dump = 0
         self._busy_until = 0.0
@@ -89,7 +96,7 @@ class Watchdog:
 
     def _sleep(self, pause: float) -> None:
         wakers: list[socket.socket | int] = [self._urgent.socket, *self._evidence.wakers]
-        if pause >= _IDLE_PAUSE:
+        if pause > _LONG_CELL_PAUSE:
             wakers.append(self._events.socket)
         select.select(wakers, [], [], pause)
 
@@ -104,6 +111,8 @@ class Watchdog:
                     self._limits.set_ram_limit(message.limit)
                     if self._guard:
                         self._guard.ram_limit = message.limit
+                case protocol.RescuerChanged():
+                    self._rescue.rescuer = message.rescuer
                 case protocol.Pools():
                     self._pools = message.pools
                 case protocol.Publish():
@@ -125,7 +134,7 @@ class Watchdog:
         if self._running and self._running.cell and self._running is not self._recorded_start:
             self._recorded_start = self._running
             self._recorder.add("start", RunningCell(*self._running.cell))
-        news = self._urgent.receive_raw()
+        news, self._unread_news = self._unread_news + self._urgent.receive_raw(), b""
         if protocol.HANDLED in news:
             self._enforcer.on_heard()
             if self._guard:
@@ -143,6 +152,7 @@ class Watchdog:
         own = self._size_at_last_dump = started.committed + self._workers.total
         self._guard = CellGuard(started.guard, started.since, own, self._room, self._ram_limit)
         self._enforcer.on_new_cell(self._guard)
+        self._forecaster = Forecaster(started.since)
 
     def _beat(self, now: float) -> float | None:
         """The pause until the next beat; None if the kernel is dying."""
@@ -185,6 +195,7 @@ class Watchdog:
                 self._enforcer.raise_alarm(raised, guard, count, self._older_workers)
             self._ask_for_line(own, room)
             pause = min(pause, guard.pause(now, own, room))
+        pause = min(pause, self._rescue_if_due(memory.committed, room))
         # A library that fails to allocate while it is loaded aborts, or stays half imported.
         self._enforcer.follow_up(now, own, room, may_clamp=not self._evidence.is_importing)
         if self._enforcer.is_busy:
@@ -196,6 +207,32 @@ class Watchdog:
         if self._has_told_of_nothing and (workers or self._gpus.latest() or self._recorder.error):
             self._events.send(self._answer(protocol.Ask(protocol.UNASKED, now, 0)))
         return pause
+
+    def _rescue_if_due(self, size: int, room: Headroom) -> float:
+        """Returns the longest pause that is safe while a thread grows with no cell running."""
+        guard, grown = self._guard, size - self._size_at_last_survey
+        margin = guard.margin if guard else safety_margin(room.limit)
+        swaps = guard.counts_on_swap if guard else has_ample_swap(room)
+        self._size_at_last_survey = size
+        if self._rescue.is_due(size, room, margin, swaps):
+            self._enforcer.release_clamp()
+            self._unread_news += self._rescue.perform(margin, self._record_rescue)
+            return 0
+        if guard or not self._rescue.rescuer:
+            return _IDLE_PAUSE
+        if grown > MIB // 4:
+            self._busy_until = time.monotonic() + _LINGER_SECONDS
+        is_growing = time.monotonic() < self._busy_until
+        distance = max(0, room.available - margin)
+        return (
+            max(0.003, distance / FASTEST_GROWTH)
+            if is_growing
+            else max(0.1, distance / _IDLE_GROWTH)
+        )
+
+    def _record_rescue(self, saved: object) -> None:
+        self._recorder.add("saved", saved)
+        self._recorder.flush(wait_seconds=2)
 
     def _ask_for_line(self, own: int, room: Headroom) -> None:
         """Near the limit, have the kernel dump its stack, which works with the GIL held."""
@@ -212,6 +249,12 @@ class Watchdog:
         self._samples.add(
             CellSample(now, memory.resident, memory.mapped_files, tree, total, process)
         )
+        if self._running and self._running.cell and self._guard:
+            own = memory.committed + self._workers.total
+            room = self._guard.distance(own, self._room)
+            if self._forecaster.add(now, own, room, gpus):
+                self._events.send(protocol.Foretold(self._running.since, self._forecaster.latest))
+                self._recorder.add("forecast", self._forecaster.latest)
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
         self._workers.refresh(ask.patience)

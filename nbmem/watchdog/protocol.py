@@ -1,10 +1,10 @@
 """What a kernel and its watchdog say to each other.
 
 They share two private sockets. The *events* socket carries everything from the kernel, and the
-answers; the watchdog reads it on its own beat, so that a cell does not pay for waking it. The
-*urgent* socket always wakes it: it carries `WAKE`, `HANDLED` and `RELIEVED` one way, and the
-guard's alarms and kills the other. A pipe carries faulthandler's stack dumps, whose many small
-writes would fill a socket.
+answers and forecasts; the watchdog reads it on its own beat, so that a cell does not pay for
+waking it. The *urgent* socket always wakes it: it carries `WAKE`, `HANDLED` and `RELIEVED` one way,
+and the guard's alarms and kills the other. A pipe carries faulthandler's stack dumps, whose many
+small writes would fill a socket.
 """
 
 import pickle
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from nbmem.journal.entries import Kind
 from nbmem.model.cells import CellFields, Point
+from nbmem.model.forecast import Forecast
 from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.guard import Alarm, GuardMode
 from nbmem.model.life import Identity
@@ -24,6 +25,7 @@ from nbmem.system.descriptors import OwnedDescriptor
 WAKE = b"\0"
 HANDLED = b"\1"
 RELIEVED = b"\2"  # the cell has given memory back, so its strikes no longer count
+RESCUING, RESCUED = b"\3", b"\4"
 # Each cell sends two messages, as plain tuples that begin with one of these.
 STARTED = 0  # then the fields of `Started`
 ENDED = 1  # then its `RawRecord` or `CellRecord`, or None
@@ -66,6 +68,19 @@ class RamLimit(NamedTuple):
     limit: int | None
 
 
+class Rescuer(NamedTuple):
+    """The kernel's thread that saves its variables. Without one there is no rescue."""
+
+    thread: int
+    seconds: float
+    summary: str
+    """The file in which it lists what it has saved so far."""
+
+
+class RescuerChanged(NamedTuple):
+    rescuer: Rescuer | None
+
+
 class Pools(NamedTuple):
     pools: tuple[PoolReading, ...]
 
@@ -106,6 +121,13 @@ class Answer(NamedTuple):
     def is_empty(self) -> bool:
         """Whether there is nothing to report. That holds until the watchdog says otherwise."""
         return not (self.cards or self.workers or self.journal_error)
+
+
+class Foretold(NamedTuple):
+    since: float
+    """When the cell began."""
+    forecast: Forecast | None
+    """None takes the last one back."""
 
 
 class Raised(NamedTuple):

@@ -244,3 +244,19 @@ def test_an_old_notebook_is_read_however_it_was_saved(tmp_path, encoding):
     assert [cell.source for cell in read_notebook(str(tmp_path / "old.ipynb")).cells] == [
         "é = 1\né"
     ]
+
+
+def test_deleting_each_variable_where_it_says_gives_the_peak_that_it_says(run):
+    cells = [
+        "import numpy as np; raw = np.ones(20_000_000)",
+        "clean = raw * 2",
+        "total = (clean + 1).sum() + len('clean')",
+    ]
+
+    done, report = run(document(*cells))
+    _, tidy = run(document(cells[0], f"{cells[1]}; del raw", cells[2]))
+
+    assert [(item["name"], item["after"]) for item in report["run"]["releases"]] == [("raw", 2)]
+    assert "Delete after cell" in done.stdout
+    peak = max(need["ram"] for need in tidy["run"]["needs"])
+    assert report["run"]["peak_after_releases"] == pytest.approx(peak, abs=20 * MIB)

@@ -4,18 +4,23 @@ from dataclasses import replace
 
 from nbmem.diagnosis import guard, postmortem
 from nbmem.diagnosis.flags import CellFacts, Thresholds, raise_flags
+from nbmem.diagnosis.forecast import will_run_out
 from nbmem.diagnosis.oom.host import HostFacts, explain_kill, explain_ram
+from nbmem.diagnosis.releases import unread_variable
 from nbmem.diagnosis.retention import explain_retention
 from nbmem.diagnosis.still_held import still_held
+from nbmem.kernel.holders.last_uses import last_uses
 from nbmem.model.cells import CellRecord, RamUse
 from nbmem.model.guard import Alarm, WorkerKill
 from nbmem.model.holders import Growth, Holder
+from nbmem.model.kept import Saved, Skipped
 from nbmem.model.life import Death, Identity, RunningCell
 from nbmem.model.message import Message
 from nbmem.model.postmortem import LastMoments
 from nbmem.model.readings import Headroom, Ram
 from nbmem.model.retention import Retention
 from nbmem.model.sizes import GIB, MIB
+from nbmem.watchdog.forecaster import Forecaster
 from tests.diagnosis.case import finds
 
 THRESHOLDS = Thresholds("100MiB", "10%", "500MiB", "10MiB", 2, "500MiB")
@@ -68,6 +73,14 @@ def runs(count):
 @finds("near-limit", on=2 * GIB - MIB, not_on=2 * GIB)
 def room_for_another_run(available):
     return flags(record(2 * GIB), available=available)
+
+
+@finds("will-run-out", on=60 * MIB, not_on=0)
+def steady_growth(rate):
+    forecaster = Forecaster(0)
+    for second in range(20):
+        forecaster.add(second, GIB + rate * second, 4 * GIB - rate * second, ())
+    return [forecaster.latest and will_run_out(forecaster.latest, [Growth(FRAME, GIB, 0)])]
 
 
 def with_reason(name, retention):
@@ -127,7 +140,7 @@ def worker_killed_by(killer):
 @finds("kernel-killed", on=Death(15, None, True), not_on=Death(9, None, True))
 @finds("kernel-crashed", on=Death(11), not_on=Death(15))
 @finds("kernel-vanished", on=Death(exit_code=3), not_on=Death(9))
-def death(evidence):
+def death(evidence, saved=None):
     moments = LastMoments(
         identity=Identity(412),
         time=100,
@@ -136,5 +149,18 @@ def death(evidence):
         line=1,
         samples=((100, Ram(11 * GIB, GIB - MIB, 12 * GIB, "cgroup")),),
         holders=(FRAME,),
+        saved=saved,
     )
     return postmortem.examine(moments).findings
+
+
+@finds("variables-saved", on=("df", "rows"), not_on=())
+def rescue(names):
+    saved = Saved("/saved/rescue.nbmem", names, GIB, (Skipped("lock", "no pickle"),), names[1:])
+    return death(Death(9, None, True), saved)
+
+
+@finds("unread-variable", on="clean = df.dropna()", not_on="df.describe()")
+def last_read(source):
+    use = last_uses(["df = load()", source])["df"]
+    return [unread_variable(FRAME, FRAME.frees, use.cell, use.made)] if use.made else []

@@ -66,6 +66,91 @@ RUNAWAYS = {
     ),
 }
 
+# What no signal stops, or not in time. Each is a set-up and a cell.
+POLARS, ARROW = "import polars as pl", "import pyarrow as pa, pyarrow.compute as pc"
+THREADS = "import concurrent.futures, threading, time, numpy as np; rows = []"
+UNSTOPPABLE = {
+    "Polars, a join": (
+        f"{POLARS}\nside = pl.DataFrame({{'key': 1, 'a': range(12_000)}})",
+        "rows = side.join(side, on='key')",
+    ),
+    "Polars, read_parquet": (
+        f"{POLARS}\npl.select(a=pl.repeat(1.5, 2**20, eager=True)).write_parquet('part.parquet')",
+        "rows = pl.read_parquet(['part.parquet'] * 150)",
+    ),
+    "Polars, a range": (POLARS, "rows = pl.int_range(ROOM // 6, eager=True)"),
+    "Polars, explode": (
+        POLARS,
+        "rows = pl.select(a=pl.int_ranges(0, pl.repeat(10**4, ROOM // 50_000))).explode('a')",
+    ),
+    "Arrow, repeat": (ARROW, "rows = pa.repeat(1.5, ROOM // 6)"),
+    "Arrow, concatenating": (ARROW, "rows = pa.concat_arrays([pa.repeat(1.5, 2**20)] * 120)"),
+    "Arrow, repeated strings": (
+        ARROW,
+        "rows = pc.binary_repeat(pa.array(['x' * 1000] * 1000, 'large_string'), ROOM // 700_000)",
+    ),
+    "PyTorch, ones": ("import torch; weights = torch.rand(1000)", "rows = torch.ones(ROOM // 3)"),
+    "PyTorch, broadcasting": (
+        "import torch; side = torch.ones(int((ROOM / 3) ** 0.5))",
+        "rows = side[:, None] + side",
+    ),
+    "filled zeros": ("import numpy as np; rows = np.zeros(ROOM // 6)", "rows[:] = 1"),
+    "zeros filled by a function": (
+        "import numpy as np; rows = np.zeros(ROOM // 6)",
+        "np.add(1, 1, out=rows)",
+    ),
+    "get_dummies": (
+        "import pandas as pd; labels = pd.Series(range(ROOM // 3000)) % 4000",
+        "rows = pd.get_dummies(labels)",
+    ),
+    "a sparse matrix made dense": (
+        "import scipy.sparse as sp; side = sp.csr_array(sp.eye_array(1, 500).toarray())\n"
+        "sparse = side[[0] * (ROOM // 3000)]",
+        "rows = sparse.toarray()",
+    ),
+    "a merge on strings": (
+        "import pandas as pd; side = pd.DataFrame({'key': 'k', 'text': ['x' * 2000] * 700})",
+        "rows = side.merge(side, on='key')",
+    ),
+    "a pool of threads": (
+        f"{THREADS}\ndef work(n): rows.append(np.ones(250_000))",
+        "with concurrent.futures.ThreadPoolExecutor(4) as pool:\n"
+        "    for n in range(1000): pool.submit(work, n)",
+    ),
+    "a pool that fills zeros": (
+        f"{THREADS}\nrows = [np.zeros(ROOM // 20) for _ in range(4)]",
+        "done = list(concurrent.futures.ThreadPoolExecutor(4).map(lambda a: a.fill(1), rows))",
+    ),
+    "a background thread": (
+        f"{THREADS}\ndef grow():\n    while True: rows.append(b'x' * 500_000)",
+        "threading.Thread(target=grow).start()\nwhile True: time.sleep(1)",
+    ),
+    "a background thread between cells": (
+        f"{THREADS}\ndef grow():\n    time.sleep(3)\n    while True: rows.append(np.ones(10**5))",
+        "threading.Thread(target=grow).start()",
+    ),
+    "a loop in C": RUNAWAYS["loop in C"],
+    "a Polars loop": RUNAWAYS["polars loop"],
+    "sorting in SQLite": (
+        "import sqlite3; db = sqlite3.connect(':memory:')",
+        "db.execute('create table t as with recursive n(i) as '\n"
+        "           '(select 1 union all select i + 1 from n) select zeroblob(9999) || i from n')",
+    ),
+}
+EARLIER_WORK = """
+import sys
+notes = {'answer': 42}; alias = notes
+def double(): return notes['answer'] * 2
+table = bytearray(b'7' * 30 * 2**20)
+if 'numpy' in sys.modules: array = sys.modules['numpy'].arange(10**6)
+if 'polars' in sys.modules: frame = pl.DataFrame({'n': range(10**5), 'text': 'a long enough text'})
+if 'pandas' in sys.modules: df = sys.modules['pandas'].DataFrame({'n': range(10**5), 'text': 'b'})
+"""
+ITS_VALUES = (
+    "[double(), alias is notes, table.count(b'7'), 'array' in globals() and int(array.sum()), "
+    "'frame' in globals() and frame['n'].sum(), 'df' in globals() and int(df.n.sum())]"
+)
+
 HARMLESS = {
     "80% of the limit": "len(b'x' * (int(RAM.limit * 0.8) - max(RAM.used, RAM.limit - ROOM)))",
     "page cache": (
@@ -149,6 +234,29 @@ def unguarded(name):
     except KernelDied:
         return {"greeting": reload(), **notebook.evaluate("nbmem.postmortem().to_dict()")}
     return None
+
+
+def rescued(name):
+    """Each runs in a new kernel, since a stopped one may still have threads that grow."""
+    notebook, (setup, source) = kernel(), UNSTOPPABLE[name]
+    notebook.run(f"{setup}\n{EARLIER_WORK}\n{MEASURE}")
+    expected, seen = notebook.evaluate(ITS_VALUES), {"died": False}
+    try:
+        seen["error"] = notebook.run(source, check=False).error
+        if "background" in name:
+            wait_until(lambda: not notebook.manager.is_alive(), 200)
+        seen["is_whole"] = notebook.evaluate(ITS_VALUES) == expected
+    except KernelDied:
+        seen |= {"died": True, "greeting": reload()}
+        seen["saved"] = notebook.evaluate("nbmem.postmortem().to_dict()")["saved"]
+        assert seen["saved"], seen
+        notebook.run(f"%nbmem restore {seen['saved']['path']}")
+        seen["is_whole"] = notebook.evaluate(ITS_VALUES) == expected
+    finally:
+        notebook.restart(now=False)
+        notebook.run("%load_ext nbmem")
+    print(name, {key: value for key, value in seen.items() if key != "greeting"}, flush=True)
+    return seen
 
 
 def harmless(name):

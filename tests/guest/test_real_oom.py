@@ -11,7 +11,7 @@ import pytest
 
 from nbmem.inquiry import postmortem
 from nbmem.journal import store
-from tests.guest.scenarios import HARMLESS, RUNAWAYS
+from tests.guest.scenarios import HARMLESS, RUNAWAYS, UNSTOPPABLE
 
 pytestmark = [pytest.mark.guest, pytest.mark.timeout(3600), pytest.mark.xdist_group("guest")]
 
@@ -31,6 +31,7 @@ REPRESENTATIVE = {
     ("cgroup", "harmless: 80% of the limit"),
     ("cgroup", "harmless: untouched zeros"),
     ("cgroup", "neighbour"),
+    ("cgroup", "rescued: filled zeros"),
     ("cgroup", "unguarded: python loop"),
 }
 
@@ -107,6 +108,16 @@ def test_the_kernel_survives_a_runaway_cell_with_its_variables(seen, scenario):
         assert " was left" in seen["text"]
     if "cross merge" in scenario:
         assert "merge" in " ".join(seen["codes"])
+
+
+@cases(["cgroup"], [f"rescued: {name}" for name in UNSTOPPABLE])
+def test_earlier_variables_are_there_after_what_no_signal_stops(seen, scenario):
+    assert seen["is_whole"]
+    if seen["died"]:
+        assert "were saved before that" in seen["greeting"]
+        assert "ran out of RAM" in seen["greeting"]
+    if seen["died"] and "filled" in scenario:
+        assert seen["saved"]["incomplete"] == ["rows"]
 
 
 @cases(

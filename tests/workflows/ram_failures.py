@@ -48,8 +48,10 @@ matrix = ratings.pivot_table(index="user", columns="item", values="stars")
     "pandas, a file read whole and then filtered": Failure(
         "costly-call",
         """
-columns = {f"x{i}": pl.int_range(2 * 10**6) % 7 * 0.5 for i in range(40)}
-pl.LazyFrame().select(**columns).sink_csv("events.csv")
+with open("events.csv", "w") as file:
+    file.write(",".join(f"x{i}" for i in range(40)) + "\\n")
+    block = "".join(",".join([str(n % 7 / 2)] * 40) + "\\n" for n in range(1000))
+    file.writelines([block] * 2000)
 # %%
 few = pd.read_csv("events.csv").query("x0 > 2.5")
 """,

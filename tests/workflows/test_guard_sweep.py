@@ -134,7 +134,7 @@ def test_a_stopped_call_can_be_run_again(start_notebook, record_property, name, 
         cell = notebook.run(f"%%memwatch --limit {int(need * share)}\n{call.source}", check=False)
 
         assert "hit a fault" not in cell.printed, cell.printed
-        assert cell.ok or notebook.last_codes()[0] == "limit-exceeded", cell.traceback
+        assert cell.ok or "limit-exceeded" in notebook.last_codes(), cell.traceback
         assert cell.error != "GuardInterrupt", "nothing here swallows the first error"
         stops += not cell.ok
         notebook.run(call.source)

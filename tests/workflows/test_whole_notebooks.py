@@ -31,7 +31,7 @@ PIPELINE = """
 import duckdb, numpy as np, polars as pl
 # %%
 con = duckdb.connect()
-con.execute("create table sales as select range id, range % 99 shop, random() v from range(20000000)")
+con.execute("create table sales as select range id, id % 99 shop, random() v from range(20000000)")
 # %%
 con.execute("copy (from sales limit 12e6) to 'sales.parquet'")
 recent = pl.scan_parquet("sales.parquet").with_columns(tax=pl.col("v") * 0.2).collect()

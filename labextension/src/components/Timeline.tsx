@@ -1,10 +1,10 @@
 import * as React from 'react';
 
 import { formatSeconds, formatSize } from '../format';
-import { type Band, Plot, type Pointing, type Steps } from '../plot';
+import { type Band, type Meeting, Plot, type Pointing, type Steps } from '../plot';
 import type { KernelRecord } from '../record';
 import type { Watch } from '../watch';
-import type { Memory, Sample } from '../wire';
+import type { Forecast, Memory, Sample } from '../wire';
 import { Choice, Section } from './parts';
 
 const SPANS: [number, string][] = [
@@ -18,7 +18,7 @@ export function Timeline(props: { watch: Watch; record: KernelRecord }): React.R
   const { watch, record } = props;
   const [span, setSpan] = React.useState(600);
   const [pointing, setPointing] = React.useState<Pointing | null>(null);
-  const { samples, runs, running } = record;
+  const { samples, runs, running, forecast } = record;
   // The kernel's clock may be ahead of the server's.
   const end = Math.max(record.now, samples[samples.length - 1]?.[0] ?? 0);
   const seconds = Math.max(SHORTEST_SECONDS, Math.min(span, end - (samples[0]?.[0] ?? end)));
@@ -30,12 +30,18 @@ export function Timeline(props: { watch: Watch; record: KernelRecord }): React.R
       title="Timeline"
       tools={<Choice label="Time span" options={SPANS} value={span} onChange={setSpan} />}
     >
+      {forecast && (
+        <div className="nbmem-forecast" role="status">
+          {forecast.title}
+        </div>
+      )}
       {memories.map(memory => (
         <Chart
           key={memory}
           memory={memory}
           steps={stepsBetween(samples, memory, end - seconds, end)}
           bands={bands}
+          forecast={forecast}
           pointing={pointing}
           onPoint={setPointing}
           onChoose={band => watch.scrollTo(band.cell_id)}
@@ -50,7 +56,13 @@ export function Timeline(props: { watch: Watch; record: KernelRecord }): React.R
           <span>{formatSeconds(seconds)} ago</span>
         )}
         <span>
-          {pointing ? `${formatSeconds(end - pointing.time)} ago` : running ? 'running' : 'now'}
+          {pointing && pointing.time <= end
+            ? `${formatSeconds(end - pointing.time)} ago`
+            : forecast
+              ? 'full'
+              : running
+                ? 'running'
+                : 'now'}
         </span>
       </div>
     </Section>
@@ -73,17 +85,26 @@ function stepsBetween(samples: Sample[], memory: Memory, start: number, end: num
   ];
 }
 
+/** The other chart gets the same stretch of time, so that the two stay aligned. */
+function meetingOf(forecast: Forecast, [times, sizes]: Steps, memory: Memory): Meeting {
+  const now = times[times.length - 1] ?? 0;
+  const seconds = Math.max(1, forecast.full_at - now);
+  const size = (sizes[sizes.length - 1] ?? 0) + forecast.rate * seconds;
+  return [now + seconds, forecast.memory === memory ? size : null];
+}
+
 interface ChartProps {
   memory: Memory;
   steps: Steps;
   bands: Band[];
+  forecast: Forecast | null | undefined;
   pointing: Pointing | null;
   onPoint: (pointing: Pointing | null) => void;
   onChoose: (band: Band) => void;
 }
 
 function Chart(props: ChartProps): React.ReactElement {
-  const { memory, steps, bands, pointing, onPoint, onChoose } = props;
+  const { memory, steps, bands, forecast, pointing, onPoint, onChoose } = props;
   const host = React.useRef<HTMLDivElement>(null);
   const plot = React.useRef<Plot>();
   React.useEffect(() => {
@@ -92,7 +113,8 @@ function Chart(props: ChartProps): React.ReactElement {
       return () => created.dispose();
     }
   }, [onPoint]);
-  React.useEffect(() => plot.current?.show(steps, bands, pointing?.band));
+  const meeting = forecast ? meetingOf(forecast, steps, memory) : undefined;
+  React.useEffect(() => plot.current?.show(steps, bands, pointing?.band, meeting));
   const [times, sizes] = steps;
   const name = memory.toUpperCase();
   const highest = `up to ${formatSize(Math.max(...sizes.map(size => size ?? 0)))}`;

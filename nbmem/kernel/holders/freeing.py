@@ -14,6 +14,7 @@ from nbmem.heap.paths import Marks, size_held
 from nbmem.kernel.holders import listing, shell_caches, walks
 from nbmem.kernel.holders.cuts import Cut, Request, plan_cuts
 from nbmem.kernel.holders.state import state_of
+from nbmem.kernel.holders.unused import find_unused
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
@@ -46,9 +47,14 @@ def free(
     *,
     figures: bool = False,
     dry_run: bool = False,
+    unused: bool = False,
     only: Part | None = None,
     targets: Sequence[Target] = (),
 ) -> Freed:
+    if unused:
+        if names or figures:
+            raise BadInput("--unused only lists variables, and takes no names; nothing was deleted")
+        return find_unused(session)
     request = Request(_checked(session, names), figures, targets)
     session.status()  # for the workers' present sizes
     if dry_run:

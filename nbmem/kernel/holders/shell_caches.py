@@ -134,6 +134,16 @@ def drop_outputs(shell: Any, identities: set[int]) -> None:
             cache.clear()
 
 
+def replace_values(shell: Any, new: dict[int, object]) -> None:
+    """Puts new objects in the place of those with these ids, in every variable and output."""
+    tables = [namespace(shell), *script_namespaces(shell).values()]
+    if shell:
+        tables += [shell.user_ns_hidden, shell.history_manager.output_hist, vars(shell.displayhook)]
+        tables += [vars(shell.last_execution_result)] if shell.last_execution_result else []
+    for table in tables:
+        table.update({key: new[id(value)] for key, value in table.items() if id(value) in new})
+
+
 def errors(shell: Any) -> list[BaseException]:
     """The latest first."""
     result = shell and shell.last_execution_result

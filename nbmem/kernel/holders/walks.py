@@ -90,11 +90,13 @@ def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = 
 
 
 @leaves_no_trace
-def find_paths(session: Session, marks: Marks, seconds: float, libraries: bool = True) -> Search:
+def find_paths(
+    session: Session, marks: Marks, seconds: float, libraries: bool = True, least: int | None = None
+) -> Search:
     roots = Roots(session)
     wanted = {*marks.types, *estimates_of(session).wanted}
     walk = Walk(roots.boundary, _clock_for(seconds), wanted, keeps_trails=True)
-    return paths_to(marks, _filled(session, walk, roots, seconds, libraries))
+    return paths_to(marks, _filled(session, walk, roots, seconds, libraries), least)
 
 
 def walk_after_error(
@@ -186,6 +188,7 @@ class HolderMaker:
             size_unknown=account.is_unread,
             native=account.owned.native,
             candidates=account.candidates,
+            is_parkable=account.is_parkable,
             workers=account.in_workers,
             mapped=account.owned.mapped * self._with_mapped,
             inside=most[-1].path if most else None,

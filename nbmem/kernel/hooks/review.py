@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from nbmem.faults import FaultBoundary
 from nbmem.kernel.guard.guard import Guard
 from nbmem.kernel.holders.state import state_of
+from nbmem.kernel.hooks.forecasts import Forecasts
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord, RawRecord, build_record
 from nbmem.model.findings import Finding
@@ -54,9 +55,10 @@ class _Streak(NamedTuple):
 
 
 class Review:
-    def __init__(self, session: Session, guard: Guard) -> None:
+    def __init__(self, session: Session, guard: Guard, forecasts: Forecasts) -> None:
         self._session = session
         self._guard = guard
+        self._forecasts = forecasts
         self._holders = state_of(session)
         self._holders.note_load()
         self._streaks: dict[str, _Streak] = {}
@@ -81,7 +83,12 @@ class Review:
 
     def is_uneventful(self, raw: RawRecord) -> bool:
         """Whether a cell that succeeded needs no review. If so, it has been dealt with."""
-        if self._has_moved(raw) or self._deletion or self._guard.has_news():
+        if (
+            self._has_moved(raw)
+            or self._deletion
+            or self._forecasts.shown
+            or self._guard.has_news()
+        ):
             return False
         (_, cell_id, source, _), _, (_, (before, after, *_), _, gpus, _) = raw
         self._streaks.pop(cell_id or source, None)
@@ -121,6 +128,10 @@ class Review:
             self._session.publish("warning", ended := kills_finding(kills))
             output.show(self._session, ended)
             record = replace(record, findings=(*record.findings, ended))
+        if self._forecasts.shown:
+            with _SHOWING:
+                foretold = self._forecasts.conclude(self._culprits(record))
+                record = replace(record, findings=(*record.findings, *foretold))
         if flags or explanation:
             found = explanation.findings if explanation else ()
             record = replace(record, findings=(*found, *flags, *record.findings))

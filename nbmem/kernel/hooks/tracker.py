@@ -16,8 +16,10 @@ from nbmem import faults
 from nbmem.faults import FaultBoundary
 from nbmem.kernel import front_end
 from nbmem.kernel.guard.guard import Guard
+from nbmem.kernel.hooks.forecasts import Forecasts
 from nbmem.kernel.hooks.import_watch import ImportWatch
 from nbmem.kernel.hooks.review import CellReport, Review
+from nbmem.kernel.keep.rescuer import Rescuer
 from nbmem.kernel.measuring.meter import Span
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellFields, CellRecord, RawRecord
@@ -74,7 +76,9 @@ class Tracker:
         self._session = session
         self._shell = session.shell
         self._for_one_cell = for_one_cell
-        self._review = Review(session, self.guard)
+        self._forecasts = Forecasts(session, self._running_since)
+        self._rescuer = Rescuer(session)
+        self._review = Review(session, self.guard, self._forecasts)
         self._imports = ImportWatch(self._before_import, self._after_import)
         self._size_before_import = 0
         self._interrupter: _Interrupter | None = None
@@ -86,9 +90,11 @@ class Tracker:
         session = self._session
         session.is_tracking = True
         self.guard.install()
+        self._rescuer.install()
         session.link.on_connection = self._on_connection
         session.link.start(protocol.Hello(session.identity, session.journal))
         self._imports.install()
+        self._forecasts.start()
         self._shell.events.register("pre_run_cell", self._before)
         self._shell.events.register("post_run_cell", self._after)
         self._adopt_running_cell()
@@ -97,6 +103,7 @@ class Tracker:
         self._shell.events.unregister("pre_run_cell", self._before)
         self._shell.events.unregister("post_run_cell", self._after)
         self._imports.remove()
+        self._forecasts.stop()
         if open_cell := self.open_cell:
             self._session.meter.discard(open_cell.span)
             if open_cell.memwatch:
@@ -104,6 +111,7 @@ class Tracker:
         self._session.link.stop()
         self._session.link.on_connection = lambda connection: None
         self.guard.remove()
+        self._rescuer.remove()
         self._session.is_tracking, self.open_cell = False, None
 
     def _adopt_running_cell(self) -> None:
@@ -186,9 +194,14 @@ class Tracker:
         finally:
             session.link.send((protocol.ENDED, stored))
 
+    def _running_since(self) -> float | None:
+        return cell.span.since if (cell := self.open_cell) else None
+
     def _on_connection(self, connection: Connection | None) -> None:
         self._session.meter.on_new_watchdog()
         self.guard.on_new_watchdog(connection)
+        if connection:
+            connection.events.send(self._rescuer.message())
 
     def _before_import(self) -> None:
         with _IMPORTING:

@@ -4,8 +4,11 @@ import argparse
 
 import nbmem
 from nbmem import options
-from nbmem.diagnosis.releases import release_remedies
+from nbmem.diagnosis.releases import WORTH_KEEPING, keeping_notes, release_remedies
+from nbmem.faults import FaultBoundary
+from nbmem.heap.access_paths import resolve
 from nbmem.kernel import output
+from nbmem.kernel.holders import shell_caches
 from nbmem.kernel.hooks import tracker
 from nbmem.kernel.session import Session
 from nbmem.model.errors import BadInput
@@ -24,9 +27,22 @@ def run(session: Session, line: str, body: str | None) -> None:
         output.say(session, result)
     elif args.command == "top" and isinstance(result, Holders):
         large = [holder for holder in result[:_OFFERED] if holder.ram + holder.gpu >= 10 * MIB]
-        output.show(session, result, remedies=release_remedies(large))
+        output.show(session, _with_keeping(session, result), remedies=release_remedies(large))
     elif result is not None:
         output.show(session, result)
+
+
+def _with_keeping(session: Session, holders: Holders) -> Holders:
+    variables, savings = shell_caches.namespace(session.shell), {}
+    for holder in holders[:_OFFERED]:
+        if holder.family == "table" and holder.kind == "variable" and holder.ram >= WORTH_KEEPING:
+            from nbmem.kernel.keep.shrinking import estimate_saving
+
+            with FaultBoundary("estimating what shrink would save"):
+                if (saving := estimate_saving(variables[holder.name])) > holder.ram / 4:
+                    savings[holder.name] = saving
+    notes = (*keeping_notes(holders[:_OFFERED], savings), *holders.notes)
+    return Holders(holders, holders.title, holders.reconciliation, notes)
 
 
 def _parse(session: Session, line: str) -> argparse.Namespace:
@@ -36,12 +52,16 @@ def _parse(session: Session, line: str) -> argparse.Namespace:
         return argparse.Namespace(command="help")
     if command == "why" and rest.strip():
         return argparse.Namespace(command="why", name=rest.strip())
-    if command == "report" and session.shell:
+    if command in ("report", "save", "restore") and session.shell:
         line = session.shell.var_expand(line)
-    return options.magic_parser().parse_args(options.split(line))
+    words = options.split(line)
+    return options.magic_parser().parse_args(
+        options.join_units(words) if command == "fit" else words
+    )
 
 
 def _perform(session: Session, args: argparse.Namespace, body: str | None) -> object:
+    names = [name for word in getattr(args, "names", ()) for name in word.split(",") if name]
     match args.command:
         case "help":
             return nbmem.help()
@@ -52,8 +72,23 @@ def _perform(session: Session, args: argparse.Namespace, body: str | None) -> ob
         case "why":
             return nbmem.why(args.name)
         case "free":
-            names = [name for word in args.names for name in word.split(",") if name]
-            return nbmem.free(*names, figures=args.figures, dry_run=args.dry_run)
+            return nbmem.free(
+                *names, figures=args.figures, dry_run=args.dry_run, unused=args.unused
+            )
+        case "park":
+            return nbmem.park(*names)
+        case "unpark":
+            return nbmem.unpark(*names)
+        case "shrink":
+            return nbmem.shrink(args.name, apply=args.apply)
+        case "save":
+            return nbmem.save(*names, to=args.to)
+        case "restore":
+            return nbmem.restore(args.path, overwrite=args.overwrite)
+        case "fit":
+            variables = shell_caches.namespace(session.shell)
+            loader = args.loader and resolve(args.loader, variables)
+            return nbmem.fit(resolve(args.name, variables), args.gpu, loader=loader)
         case "explain":
             return nbmem.explain(body) or "There has been no memory error in this kernel."
         case "postmortem":

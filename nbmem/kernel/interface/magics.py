@@ -62,6 +62,17 @@ class NbMemMagics(Magics):
             %nbmem free [NAME...]     release caches and hidden holders; delete the names given
                    [--figures]        also close pyplot's figures
                    [--dry-run]        only tell what would go
+                   [--unused]         only list large variables that seem done with
+            %nbmem park NAME...       move data to disk, or a model to RAM, and keep it usable
+            %nbmem unpark NAME...     move it back
+            %nbmem shrink NAME        what narrower types would save in a DataFrame
+                   [--apply]          change it
+            %nbmem save [NAME...]     write the variables to disk
+                   [--to PATH]        to this file
+            %nbmem restore [PATH]     bring them back, after a restart or a death
+                   [--overwrite]      also those whose names exist
+            %nbmem fit NAME [LOADER]  the largest batch that fits, for a step or a Trainer
+                   [--gpu SIZE]       on a GPU of this size
             %nbmem explain            the last memory error again
             %%nbmem explain           explain the log pasted into this cell
             %nbmem postmortem         why the previous kernel died
@@ -114,7 +125,13 @@ def complete_nbmem(shell: Any, event: Any) -> list[str]:
     variables = [name for name in list(shell.user_ns) if name not in shell.user_ns_hidden]
     choices = {
         "why": variables,
-        "free": [*variables, "--figures", "--dry-run"],
+        "free": [*variables, "--figures", "--dry-run", "--unused"],
+        "park": variables,
+        "unpark": variables,
+        "shrink": [*variables, "--apply"],
+        "save": [*variables, "--to"],
+        "restore": ["--overwrite"],
+        "fit": [*variables, "--gpu"],
         "guard": ["on", "warn", "off"],
         "doctor": ["--probe"],
     }

@@ -5,6 +5,7 @@ Weak references would be surer, but NumPy refuses to resize, and PyTorch to swap
 
 from collections.abc import Collection, Sequence
 
+import nbmem
 from nbmem import options, render
 from nbmem.kernel.holders import freeing, roots, shell_caches
 from nbmem.kernel.holders.state import state_of
@@ -15,6 +16,7 @@ from nbmem.model.holders import in_words
 from nbmem.model.sizes import MIB
 from nbmem.render import glance
 from nbmem.render.blocks import Card, Prose
+from nbmem.render.views import view
 
 ERROR = Target("traceback")
 
@@ -41,6 +43,8 @@ class Offer:
 
     @property
     def label(self) -> str:
+        if self._targets[0].kind == "saved":
+            return "Restore"
         if self.names:
             return f"Delete {in_words(self.names, 2)}"
         nouns = dict.fromkeys(_NOUNS.get(target.kind, target.name) for target in self._targets)
@@ -74,6 +78,8 @@ class Offer:
         figures = any(target.kind == "figure" for target in self._targets)
         targets = self._targets if self._is_scoped else ()
         try:
+            if self._targets[0].kind == "saved":
+                return view(nbmem.restore(self._targets[0].name))
             freed = freeing.free(self._session, self.names, figures=figures, targets=targets)
         except BadInput as error:
             return Card([Prose(str(error))], "warning")
@@ -105,7 +111,7 @@ def offers_for(session: Session, remedies: Sequence[Remedy]) -> list[Offer]:
 
 def _is_worthwhile(session: Session, remedy: Remedy) -> bool:
     first = remedy.targets[0]
-    if (remedy.returns or 0) >= MIB or first.kind in ("figure", "caches"):
+    if (remedy.returns or 0) >= MIB or first.kind in ("figure", "caches", "saved"):
         return True
     # A variable that was displayed frees nothing alone, but its output goes with it.
     value = shell_caches.value_at(session.shell, first)

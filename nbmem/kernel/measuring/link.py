@@ -20,6 +20,7 @@ _LAUNCHES_A_MINUTE = 5
 class Link:
     def __init__(self) -> None:
         self.latest: protocol.Answer | None = None
+        self.foretold: protocol.Foretold | None = None
         self._answered_at = 0.0
         self.on_connection: Callable[[Connection | None], None] = lambda connection: None
         """Called before the previous connection is closed."""
@@ -123,6 +124,11 @@ class Link:
                 return not (self.latest and self.latest.is_empty)
         return self.latest is None
 
+    def poll(self) -> None:
+        """Takes in what the watchdog has said unasked."""
+        with self._lock:
+            self._take_answers()
+
     def take_alarms(self) -> list[protocol.Raised | WorkerKill]:
         """Returns new alarms. It takes no lock, so a signal handler may call it."""
         return self._connection.urgent.receive() if self._connection else []
@@ -151,6 +157,9 @@ class Link:
 
     def _take_answers(self) -> None:
         for answer in self._connection.events.receive() if self._connection else ():
+            if isinstance(answer, protocol.Foretold):
+                self.foretold = answer
+                continue
             self.latest, self._answered_at, self._is_overdue = answer, time.monotonic(), False
             if answer.journal_error:
                 faults.report("writing its journal", answer.journal_error)

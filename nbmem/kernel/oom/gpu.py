@@ -12,6 +12,7 @@ from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
 from nbmem.diagnosis.oom import gpu as rules
 from nbmem.diagnosis.oom import gpu_failure
 from nbmem.diagnosis.oom.facts import TensorFacts, Tools
+from nbmem.diagnosis.releases import with_keeping
 from nbmem.faults import FaultBoundary
 from nbmem.frameworks import cuda_driver
 from nbmem.kernel.holders import shell_caches
@@ -69,7 +70,15 @@ def explain_gpu(
             (b["size"] for b in blocks if b["state"] == "inactive"), default=0
         ),
     )
-    return with_edits(rules.explain(message, facts), code, program, inventory, tensors.room)
+    explanation = rules.explain(message, facts)
+    # The whole step may need far more than the request that failed.
+    if idle := sum(part.size for part in tensors.idle if part.sort in ("variables", "models")):
+        with FaultBoundary("looking for what could be parked"):
+            keeping = inventory.keeping(
+                idle * 19 // 20, ram.available, names_in_use(code, session.shell)
+            )
+            explanation = replace(explanation, findings=with_keeping(explanation.findings, keeping))
+    return with_edits(explanation, code, program, inventory, tensors.room)
 
 
 def _with_garbage(

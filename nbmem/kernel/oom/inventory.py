@@ -1,18 +1,23 @@
 """What held the memory where an error happened, and which of it the failing cell does not need."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from nbmem.diagnosis.releases import park_remedy, shrink_remedy
 from nbmem.heap.ledger import Account
-from nbmem.kernel.holders import ledgers, listing
+from nbmem.kernel.holders import ledgers, listing, shell_caches
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.walks import MOST_ACCOUNTS, walk_after_error
 from nbmem.kernel.session import Session
+from nbmem.model.errors import BadInput
+from nbmem.model.findings import Remedy
 from nbmem.model.holders import Family, Holder
 from nbmem.model.oom import Idle, IdleSort, Owner
 from nbmem.model.tally import RAM, USES, Tally
 
 _SECONDS = 0.45
+_KEPT = 5
 
 
 class Inventory:
@@ -82,6 +87,39 @@ class Inventory:
         others = (a for a in self._accounts if a not in self._in_error and a.name in self._holders)
         sizes = [(self._holders[a.name], a.owned.at(self._place)) for a in others]
         return sorted(sizes, key=lambda item: -item[1])
+
+    def keeping(self, shortfall: int, ram_room: int, needed: Collection[str] = ()) -> list[Remedy]:
+        """Returns ways to free `shortfall` bytes here without losing data or moving `needed`."""
+        from nbmem.kernel.keep import places, shrinking
+
+        is_on_gpu, remedies = self._place != RAM, []
+        variables = shell_caches.namespace(self._session.shell)
+        parkable, size = list[str](), 0
+        for account in (
+            a for a in self._accounts[:_KEPT] if a.is_parkable and a.name not in needed
+        ):
+            # A model takes its optimizer along.
+            helpers = [
+                a
+                for a in self._accounts
+                if a.family == "optimizer" and a.shares_with == account.name
+            ]
+            own = self._size([account, *helpers, *self._in_error]) - self._size(self._in_error)
+            if size < shortfall and own >= account.owned.at(self._place) * 0.9:
+                parkable.append(account.name)
+                size += own
+                saving = 0 if is_on_gpu else shrinking.estimate_saving(variables.get(account.name))
+                # Converting needs room for the new columns beside the old.
+                if shortfall * 1.2 <= saving and own - saving < ram_room:
+                    remedies.append(shrink_remedy(account.name, saving))
+        with contextlib.suppress(BadInput):
+            if (
+                shortfall
+                <= size
+                < (ram_room // 2 if is_on_gpu else places.disk_room(places.own_folder()))
+            ):
+                remedies.insert(0, park_remedy(parkable, size, is_on_gpu))
+        return remedies[:2]
 
     def indirect(self) -> list[tuple[Holder, int]]:
         """Returns the holders that keep memory here through hooks, a cache, widgets or workers."""

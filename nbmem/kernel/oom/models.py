@@ -227,15 +227,21 @@ def _optimizer_of(model: object, candidates: list[object]) -> Any:
     return None
 
 
-def _describe(optimizer: object, names: Mapping[str, object]) -> Optimizer:
+def state_copies(optimizer: object) -> int | None:
+    """Returns how many tensors of each parameter's size it keeps."""
     kind, group = class_name(type(optimizer)), instance_dict(optimizer)["param_groups"][0]
     copies = int(bool(group.get("momentum"))) if kind == "SGD" else _STATE_COPIES.get(kind)
     is_quantised = instance_dict(instance_dict(optimizer).get("args")).get("optim_bits") == 8
     copies = 0 if is_quantised or "8bit" in kind else copies
+    return None if copies is None else copies + bool(group.get("amsgrad"))
+
+
+def _describe(optimizer: object, names: Mapping[str, object]) -> Optimizer:
+    kind, group = class_name(type(optimizer)), instance_dict(optimizer)["param_groups"][0]
     return Optimizer(
         _name_of(optimizer, names),
         kind,
-        None if copies is None else copies + bool(group.get("amsgrad")),
+        state_copies(optimizer),
         group["lr"] if type(group.get("lr")) is float else None,
         group.get("foreach", False) is not False and not group.get("fused"),
     )

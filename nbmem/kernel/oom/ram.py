@@ -1,6 +1,10 @@
 """Gathers the facts of a RAM error: from the limits, the frames and the holders."""
 
+from dataclasses import replace
+
 from nbmem.diagnosis.oom.host import HostFacts, explain_ram
+from nbmem.diagnosis.releases import with_keeping
+from nbmem.faults import FaultBoundary
 from nbmem.kernel.oom.edits import with_edits
 from nbmem.kernel.oom.failing_code import FailingCode
 from nbmem.kernel.oom.inventory import Inventory
@@ -32,4 +36,11 @@ def explain(
         indirect=inventory.indirect(),
         setup=program.setup(),
     )
-    return with_edits(explain_ram(facts), code, program, inventory, ram.limit)
+    explanation = explain_ram(facts)
+    # Beyond one request, a cell that the guard stopped may want any amount: all that is idle, then.
+    idle = sum(part.size for part in facts.idle if part.sort in ("variables", "models"))
+    if needed := max(facts.shortfall or 0, idle * 4 // 5):
+        with FaultBoundary("looking for what could be parked"):
+            keeping = inventory.keeping(needed, ram.available + facts.held_by_error)
+            explanation = replace(explanation, findings=with_keeping(explanation.findings, keeping))
+    return with_edits(explanation, code, program, inventory, ram.limit)

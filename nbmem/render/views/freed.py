@@ -28,10 +28,17 @@ def view(freed: Freed) -> Card:
     if freed.remaining:
         blocks += [Heading("Largest holders that remain"), holder_table(freed.remaining)]
         blocks += advice(freed.remaining)
-    return Card([*blocks, *map(Prose, freed.notes)], "warning" if freed.findings else "info")
+    return Card(
+        [*blocks, *map(Prose, freed.notes)],
+        "warning" if freed.findings and not freed.unused else "info",
+    )
 
 
 def _heading(freed: Freed) -> Heading:
+    if freed.unused:
+        return Heading("Not read since later results were made", "nothing was deleted")
+    if freed.unused is not None:
+        return Heading("Every large variable may still be in use")
     if freed.dry_run:
         ram, gpu = _total(s.ram for s in freed.steps), _total(s.gpu for s in freed.steps)
         forecast = _amounts(ram, gpu)

@@ -36,7 +36,21 @@ def by_peak(run: Run) -> Card:
     shown = sorted(run.needs, key=height, reverse=True)[:_MAX_ROWS]
     part = f"the highest {len(shown)} of {len(run.needs)}; " * (len(shown) < len(run.needs))
     table = Table([">Cell", ">RAM", ">GPU", ">Time", ""], list(map(row, shown)))
-    return Card([Heading("Cells by peak", f"{part}workers included"), table])
+    return Card(
+        [Heading("Cells by peak", f"{part}workers included"), table, *_releases(run, top_ram)]
+    )
+
+
+def _releases(run: Run, peak: int) -> list[Block]:
+    if run.peak_after_releases is None:
+        return []
+    largest = sorted(run.releases, key=lambda release: -release.size)[:_MAX_ROWS]
+    rows: list[Row] = [[f"`{r.name}`", format_size(r.size), str(r.after)] for r in largest]
+    outcome = f"RAM would peak at {format_size(run.peak_after_releases)}, not {format_size(peak)}"
+    if run.peak_after_releases >= peak:
+        outcome = "the peak would stay"
+    heading = Heading("Variables that could go earlier", outcome)
+    return [heading, Table(["Variable", ">RAM", ">Delete after cell"], rows)]
 
 
 def verdict(run: Run) -> Card:

@@ -144,7 +144,7 @@ def test_a_list_is_not_robbed_by_its_loop_variable(nb):
     assert chunks["frees"] == pytest.approx(24_000_000, rel=0.01)
 
 
-def test_mapped_files_and_untouched_pages_are_not_resident(nb):
+def test_a_mapped_files_pages_are_told_apart_and_untouched_pages_are_not_resident(nb):
     nb.run("np.save('data.npy', np.ones(10**7))")
     nb.run("mapped = np.load('data.npy', mmap_mode='r'); mapped.sum();")
     nb.run("edited = np.load('data.npy', mmap_mode='c'); edited.sum(); edited[: 5 * 10**6] = 2")
@@ -152,9 +152,8 @@ def test_mapped_files_and_untouched_pages_are_not_resident(nb):
 
     top = nb.top()
 
-    assert top["mapped"]["ram"] < MIB
-    assert top["mapped"]["not_resident"] == 80_000_000
-    assert top["edited"]["ram"] == pytest.approx(40_000_000, rel=0.05)
+    assert [top["mapped"][key] for key in ("ram", "mapped")] == pytest.approx([8e7, 8e7], rel=0.01)
+    assert top["edited"]["ram"] - top["edited"]["mapped"] == pytest.approx(40_000_000, rel=0.05)
     assert top["zeros"]["ram"] == pytest.approx(80_000_000, rel=0.05)
 
 
@@ -168,7 +167,9 @@ def test_a_mapped_arrow_table_is_not_resident(nb):
 
     table = nb.top()["table"]
 
-    assert table["ram"] < MIB < 79_000_000 < table["not_resident"]
+    assert (
+        table["ram"] - table["mapped"] < MIB < 79_000_000 < table["mapped"] + table["not_resident"]
+    )
 
 
 def test_module_globals_and_class_attributes_are_found(nb):

@@ -1,0 +1,1 @@
+"""From a few measured steps to the largest batch that fits."""

@@ -1,0 +1,151 @@
+"""Scales a recorded step's allocations to another batch size, and plays them to the allocator."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbmem.diagnosis.fit.caching_allocator import SMALL, CachingAllocator, OutOfRoom, Segment
+
+Event = tuple[int, int]
+"""An address, and the bytes asked for there; negative when they are freed."""
+
+_STEPS = 4
+_SPARE = 0.015
+_NEIGHBOURS = (1, 1.04, 0.97)
+_DESCENT = 0.975
+
+
+class Recording(NamedTuple):
+    rows: int
+    events: Sequence[Event]
+    update_at: int | None
+    """How many allocations came before the optimizer ran."""
+
+
+class Layout(NamedTuple):
+    """The allocator as the user's first step will find it."""
+
+    segments: Sequence[Segment]
+    """Those of the large pool."""
+    small: int
+    """The small pool's."""
+    in_use: int
+    state: Sequence[int]
+    """The optimizer's tensors that do not exist yet."""
+    is_expandable: bool
+
+
+class Replay:
+    def __init__(self, earlier: Recording, last: Recording, layout: Layout) -> None:
+        self._rows, self._layout, self._update_at = last.rows, layout, last.update_at
+        self._sizes = [size for _, size in last.events if size > 0]
+        powers = _powers(earlier, last)
+        self._powers = [powers[size] for size in self._sizes]
+        self._script = _script(last.events, self._scaled(earlier.rows))
+
+    def quadratic_share(self, rows: int) -> float:
+        sizes = zip(self._scaled(rows), self._powers, strict=True)
+        by_power = Counter[int]()
+        for size, power in sizes:
+            by_power[power] += size
+        return by_power[2] / max(1, by_power[1] + by_power[2])
+
+    def peak(self, rows: int) -> int:
+        """Returns the most that is in use at once."""
+        return self._layout.in_use + sum(self._layout.state) + self._highest(self._scaled(rows))
+
+    def work(self, rows: int) -> int:
+        return sum(self._scaled(rows))
+
+    def largest(self, room: int) -> int:
+        """Returns the largest batch that runs, and whose neighbours do: a small change decides."""
+        low, high = 0, 1
+        while self.peak(high) <= room and high < 1 << 40:
+            low, high = high, high * 8
+        while high - low > max(1, low // 200):
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.peak(middle) <= room else (low, middle)
+        if self._layout.is_expandable:
+            return int(low * 0.95)
+        room -= int(room * _SPARE)
+        while low and not all(self._runs(n, room) for n in {round(low * f) for f in _NEIGHBOURS}):
+            low = int(low * _DESCENT)
+        return low
+
+    def _scaled(self, rows: int) -> list[int]:
+        pairs = zip(self._sizes, self._powers, strict=True)
+        return [size * rows**power // self._rows**power for size, power in pairs]
+
+    def _highest(self, sizes: Sequence[int]) -> int:
+        """In the second step, which finds what the first has left."""
+        level = sum(sizes[number] for number, action in self._script if action == "left")
+        highest = level
+        for number, action in self._script:
+            level += sizes[number] if action == "take" else -sizes[number]
+            highest = max(highest, level)
+        return highest
+
+    def _runs(self, rows: int, room: int) -> bool:
+        sizes, layout = self._scaled(rows), self._layout
+        small = self._highest([size * (size <= SMALL) for size in sizes])
+        small += layout.small + sum(size for size in layout.state if size <= SMALL)
+        allocator = CachingAllocator(room - small, layout.segments)
+        script = [e for e in self._script if sizes[e[0]] > SMALL or e == (self._update_at, "take")]
+        state = [size for size in layout.state if size > SMALL]
+        left: dict[int, tuple[int, int]] = {}
+        try:
+            for _ in range(_STEPS):
+                live: dict[int, tuple[int, int]] = {}
+                for number, action in script:
+                    while state and action == "take" and number == self._update_at:
+                        allocator.allocate(state.pop(0))
+                    if action == "take" and sizes[number] > SMALL:
+                        live[number] = allocator.allocate(sizes[number])
+                    elif block := (live if action == "free" else left).pop(number, None):
+                        allocator.free(block)
+                while state:
+                    allocator.allocate(state.pop(0))
+                left = live
+        except OutOfRoom:
+            return False
+        return True
+
+
+def _powers(earlier: Recording, last: Recording) -> dict[int, int]:
+    """Returns, for each size, the power of the batch size with which it grows.
+
+    The batch sizes are coprime, so a size's counterpart in the earlier step tells. One without a
+    counterpart, such as a workspace, is taken to grow in proportion.
+    """
+    before, now = (Counter(size for _, size in r.events if size > 0) for r in (earlier, last))
+
+    def power_of(size: int) -> int:
+        matches = {}
+        for power in (1, 0, 2):
+            counterpart, rest = divmod(size * earlier.rows**power, last.rows**power)
+            if not rest and counterpart in before:
+                matches[power] = abs(before[counterpart] - now[size])
+        return min(matches, key=matches.__getitem__, default=1)
+
+    return {size: power_of(size) for size in now}
+
+
+def _script(events: Sequence[Event], earlier_sizes: Sequence[int]) -> list[tuple[int, str]]:
+    """Numbers the allocations. `left` frees the one of that number that the step before left."""
+    live: dict[int, int] = {}
+    script: list[tuple[int, str]] = []
+    count = 0
+    for address, size in events:
+        if size > 0:
+            live[address], count = count, count + 1
+            script.append((live[address], "take"))
+        else:
+            script.append((live.pop(address), "free") if address in live else (-size, "left"))
+    survivors = defaultdict(list)
+    for number in live.values():
+        survivors[earlier_sizes[number]].append(number)
+    return [
+        (survivors[key].pop() if action == "left" else key, action)
+        for key, action in script
+        if action != "left" or survivors[key]
+    ]

@@ -1,0 +1,1 @@
+"""`nbmem.fit`: runs a few small steps, measures them, and undoes them."""

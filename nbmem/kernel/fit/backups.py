@@ -1,0 +1,105 @@
+"""Copies of tensors' memory, each taken just before a step first writes to it."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nbmem.journal import store
+
+_torch = sys.modules["torch"]
+
+
+class Backups:
+    def __init__(self, ram_allowed: int) -> None:
+        """Beyond `ram_allowed`, copies go to files. None stays on a GPU."""
+        self._ram_left = ram_allowed
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def keep(self, tensor: Any) -> None:
+        for storage in storages_of(tensor):
+            if storage._cdata not in self._copies:
+                copy = self._allocate(storage.nbytes())
+                copy.copy_(_as_bytes(storage))
+                self._copies[storage._cdata] = storage, copy
+
+    def evict(self, tensor: Any) -> None:
+        """Frees its memory until `restore`. The tensor must not be used meanwhile."""
+        self.keep(tensor)
+        for storage in storages_of(tensor):
+            if storage.resizable():
+                storage.resize_(0)
+
+    def restore(self) -> None:
+        while self._copies:
+            key, (storage, copy) = next(iter(self._copies.items()))
+            if storage.nbytes() < len(copy):
+                storage.resize_(len(copy))
+            _as_bytes(storage)[: len(copy)].copy_(copy)
+            del self._copies[key]
+
+    def _allocate(self, size: int) -> Any:
+        self._ram_left -= size
+        if self._ram_left >= 0 or size < 1 << 20 or sys.platform == "win32":
+            return _torch.empty(size, dtype=_torch.uint8, device="cpu")
+        store.folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=store.folder()) as file:
+            # Writing to a mapping of a full disk would kill the process.
+            getattr(os, "posix_fallocate", lambda *_: None)(file.fileno(), 0, size)
+            return _torch.from_file(
+                file.name, shared=True, size=size, dtype=_torch.uint8, device="cpu"
+            )
+
+
+def storages_of(tensor: Any) -> Iterator[Any]:
+    """Returns the memory behind a tensor; none for a sparse one, or one on the meta device."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from storages_of(getattr(tensor, name))
+        return
+    is_real = not (tensor.is_meta or _torch.nn.parameter.is_lazy(tensor))
+    if tensor.layout == _torch.strided and is_real and tensor.untyped_storage().nbytes():
+        yield tensor.untyped_storage()
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+        elif isinstance(value, _torch.Tensor):
+            yield value
+
+
+def watching_writes(backups: Backups, on_generator: Callable[[Any], None]) -> Any:
+    """Returns a mode that backs up what an operator is about to change, unless the step made it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    made: set[int] = set()
+
+    def dispatch(mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = operator._schema.arguments
+        given = {
+            **{a.name: value for a, value in zip(arguments, args, strict=False)},
+            **(kwargs or {}),
+        }
+        if given.get("generator") is not None:
+            on_generator(given["generator"])
+        # Batch norm changes its statistics without saying so.
+        written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        for tensor in tensors_in(map(given.get, [*written, "running_mean", "running_var"])):
+            if not made.issuperset(_keys([tensor])):
+                backups.keep(tensor)
+        result = operator(*args, **(kwargs or {}))
+        made.update(_keys([result]) - _keys(given.values()))
+        return result
+
+    return type("WatchingWrites", (TorchDispatchMode,), {"__torch_dispatch__": dispatch})()
+
+
+def _keys(values: Iterable[object]) -> set[int]:
+    return {storage._cdata for tensor in tensors_in(values) for storage in storages_of(tensor)}
+
+
+def _as_bytes(storage: Any) -> Any:
+    return _torch.empty(0, dtype=_torch.uint8, device=storage.device).set_(storage)

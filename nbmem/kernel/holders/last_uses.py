@@ -1,0 +1,77 @@
+"""When each variable was last used, as far as the cells' source tells. In doubt, it was."""
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbmem.kernel.holders.cell_source import outside_functions, root_name, try_parse
+
+EVERY_NAME = "*"
+
+_DEFERRING = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
+_DYNAMIC = frozenset({"eval", "exec", "globals", "locals", "vars", "user_ns", "__main__"})
+_RUNS_OTHER_CODE = re.compile(r"(?m)^\s*%(run\s.*-i|rerun)")
+
+
+class LastUse(NamedTuple):
+    cell: int
+    made: tuple[str, ...]
+    """The other variables that this use assigned."""
+
+
+def last_uses(cells: Sequence[str]) -> dict[str, LastUse]:
+    """Words in strings count, and a use of a function is a use of all that it names.
+
+    A cell that may read any variable is entered under `EVERY_NAME`.
+    """
+    uses: dict[str, LastUse] = {}
+    carried: dict[str, set[str]] = {}
+    for number, source in enumerate(cells):
+        tree = try_parse(re.sub(r"(?m)^\s*%nbmem\b.*", "", source))
+        if tree is None or _RUNS_OTHER_CODE.search(source):
+            words = [EVERY_NAME] if tree else re.findall(r"\w+", source)
+            uses.update(dict.fromkeys(words, LastUse(number, ())))
+        for statement in tree.body if tree else ():
+            read, bound = _words(statement), _bound(statement)
+            through = _through(read, carried)
+            for name in bound:
+                is_deferring = any(isinstance(node, _DEFERRING) for node in ast.walk(statement))
+                carried[name] = (
+                    carried.get(name, set()) | through | (read if is_deferring else set())
+                )
+            read |= through
+            uses.update({name: LastUse(number, ()) for name in bound})
+            for name in read | ({EVERY_NAME} if read & _DYNAMIC else set()):
+                uses[name] = LastUse(number, () if name in bound else tuple(sorted(bound)))
+    return uses
+
+
+def _through(names: set[str], carried: dict[str, set[str]]) -> set[str]:
+    found, pending = set[str](), list(names)
+    while pending:
+        new = carried.get(pending.pop(), set()) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _words(statement: ast.stmt) -> set[str]:
+    words = set()
+    for node in ast.walk(statement):
+        match node:
+            case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr="user_ns" as name):
+                words.add(name)
+            case ast.Constant(value=str(text)):
+                words |= set(re.findall(r"\w+", text)) - _DYNAMIC
+    return words
+
+
+def _bound(statement: ast.stmt) -> set[str]:
+    names = set()
+    for node in outside_functions(statement):
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            names.add(node.name)
+        elif isinstance(node, ast.expr) and isinstance(getattr(node, "ctx", None), ast.Store):
+            names.add(root_name(node) or "")
+    return names - {""}

@@ -1,0 +1,1 @@
+"""Memory back without losing data, and data kept through a death: park, shrink, save, rescue."""

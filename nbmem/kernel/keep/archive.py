@@ -1,0 +1,167 @@
+"""The file of saved variables: a line of JSON, then pickles with buffers. See docs/formats.md."""
+
+import functools
+import io
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from nbmem.kernel.keep.pickling import CHUNK, Pickler, Unpickler
+from nbmem.model.errors import BadInput
+
+FORMAT = 1
+MAGIC = b"nbmem variables\n"
+
+_RECORD = struct.Struct("<cQ")
+_PICKLE, _BUFFER, _GROUP, _END = b"P", b"B", b"G", b"E"
+_ALIGNMENT = 64
+_LONGEST_JSON = 1 << 24
+
+
+class StoredGroup(NamedTuple):
+    names: list[str]
+    has_code: bool
+    checksum: int
+    """Of its pickle."""
+    spans: list[tuple[int, int]]
+    """The offset and length of its pickle, and then of each buffer."""
+
+
+class Writer:
+    def __init__(self, file: BinaryIO, header: Mapping[str, object], unflushed: int) -> None:
+        """Pages that wait for the disk count against a memory limit, so at most `unflushed` do."""
+        self.on_progress: Callable[[int], None] = lambda written: None
+        self._file, self._unflushed, self._flushed_to = file, unflushed, 0
+        self._checksum = 0
+        file.write(MAGIC + json.dumps({"format": FORMAT, **header}).encode() + b"\n")
+
+    def add(self, values: Mapping[str, object], namespace: Mapping[str, object]) -> None:
+        """If it fails, the file is left as it was."""
+        start, self._checksum = self._file.tell(), 0
+        try:
+            pickler = Pickler(self, namespace)
+            self._record(_PICKLE, lambda: pickler.dump(dict(values)))
+            summary = {"names": list(values), "has_code": pickler.has_code, "crc32": self._checksum}
+            for payload in pickler.payloads:
+                self._record(_BUFFER, functools.partial(self.write_all, payload.chunks()))
+            self._record(_GROUP, lambda: self.write_all([json.dumps(summary).encode()]))
+        except BaseException:
+            self._file.seek(start)
+            self._file.truncate()
+            self._flushed_to = min(self._flushed_to, start)
+            raise
+
+    def finish(self) -> int:
+        self._record(_END, lambda: None)
+        self.flush()
+        return self._file.tell()
+
+    def flush(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._flushed_to = self._file.tell()
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def write(self, data: Any) -> None:
+        """For the pickler."""
+        self._checksum = zlib.crc32(data, self._checksum)
+        view = memoryview(data).cast("B")
+        self.write_all(view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
+
+    def write_all(self, chunks: Iterable[Any]) -> None:
+        for chunk in chunks:
+            self._file.write(chunk)
+            if self._file.tell() >= self._flushed_to + self._unflushed:
+                self.flush()
+            self.on_progress(self._file.tell())
+
+    def _record(self, tag: bytes, write: Callable[[], None]) -> None:
+        """Its tag is written last, so a record that a kill cut short has none."""
+        start = self._file.tell()
+        first = _data_start(start)
+        self._file.write(bytes(first - start))
+        write()
+        end = self._file.tell()
+        self._file.seek(start)
+        self._file.write(_RECORD.pack(tag, end - first))
+        self._file.seek(end)
+
+
+def read_header(file: BinaryIO, name: object) -> dict[str, Any]:
+    try:
+        header = (
+            json.loads(file.readline(_LONGEST_JSON)) if file.read(len(MAGIC)) == MAGIC else None
+        )
+    except (ValueError, RecursionError):
+        header = None
+    if type(header) is not dict or type(header.get("format")) is not int:
+        raise BadInput(f"{name} is not a file that `%nbmem save` wrote")
+    if header["format"] > FORMAT:
+        raise BadInput(f"{name} has format {header['format']}, which needs a newer nbmem")
+    return header
+
+
+def read_groups(file: BinaryIO) -> tuple[list[StoredGroup], bool]:
+    """Call it after `read_header`. Returns the groups that are whole, and whether the file is."""
+    groups, spans = list[StoredGroup](), list[tuple[int, int]]()
+    for tag, start, length in _records(file):
+        if tag == _END:
+            return groups, True
+        if tag != _GROUP:
+            spans.append((start, length))
+            continue
+        try:
+            summary = json.loads(file.read(min(length, _LONGEST_JSON)))
+            groups.append(
+                StoredGroup(summary["names"], summary["has_code"], summary["crc32"], spans)
+            )
+        except (ValueError, KeyError, TypeError):
+            break
+        spans = []
+    return groups, False
+
+
+def load(
+    file: BinaryIO, group: StoredGroup, namespace: Mapping[str, object], mapping: memoryview | None
+) -> dict[str, object]:
+    """With a `mapping` of the file, buffers stay in it."""
+
+    def read(start: int, length: int) -> Any:
+        if mapping is not None:
+            return mapping[start : start + length]
+        file.seek(start)
+        file.readinto(buffer := bytearray(length))  # type: ignore[attr-defined]
+        return buffer
+
+    pickled = read(*group.spans[0])
+    if zlib.crc32(pickled) != group.checksum:
+        raise ValueError("that part of the file is damaged")
+    buffers = (read(*span) for span in group.spans[1:])
+    values: dict[str, object] = Unpickler(io.BytesIO(pickled), buffers, namespace).load()
+    return values
+
+
+def map_file(file: BinaryIO) -> memoryview:
+    """What is written to the mapping stays in this process, and does not reach the file."""
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def _records(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
+    position, size = file.tell(), os.fstat(file.fileno()).st_size
+    while (start := _data_start(position)) <= size:
+        file.seek(position)
+        tag, length = _RECORD.unpack(file.read(_RECORD.size))
+        if tag not in (_PICKLE, _BUFFER, _GROUP, _END) or start + length > size:
+            return
+        file.seek(start)
+        yield tag, start, length
+        position = start + length
+
+
+def _data_start(position: int) -> int:
+    return -(-(position + _RECORD.size) // _ALIGNMENT) * _ALIGNMENT

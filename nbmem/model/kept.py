@@ -1,0 +1,64 @@
+"""What `save`, `restore`, `park`, `unpark` and `shrink` did."""
+
+from dataclasses import dataclass
+
+from nbmem.model.value import Shown, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped(Value):
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Saved(Value, Shown):
+    path: str
+    names: tuple[str, ...]
+    size: int
+    """Of the file."""
+    skipped: tuple[Skipped, ...] = ()
+    incomplete: tuple[str, ...] = ()
+    """In a rescue, those that running code was changing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Restored(Value, Shown):
+    path: str
+    names: tuple[str, ...]
+    saved_at: float
+    skipped: tuple[Skipped, ...] = ()
+    incomplete: tuple[str, ...] = ()
+    is_mapped: bool = False
+    """The data was too large for RAM, and is read from the file as it is used."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parked(Value, Shown):
+    names: tuple[str, ...]
+    """All that moved, aliases and views included."""
+    ram: int
+    gpu: int
+    """Measured bytes that came back; negative if they were taken."""
+    skipped: tuple[Skipped, ...] = ()
+    is_reversal: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnChange(Value):
+    column: str
+    dtype: str
+    new_dtype: str
+    size: int
+    new_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shrunk(Value, Shown):
+    name: str
+    size: int
+    saves: int
+    columns: tuple[ColumnChange, ...]
+    code: str | None
+    returned: int | None = None
+    """Measured, once it has been applied."""

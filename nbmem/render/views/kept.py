@@ -1,0 +1,112 @@
+"""`%nbmem save`, `restore`, `park`, `unpark` and `shrink`."""
+
+import time
+from collections.abc import Sequence
+
+from nbmem.model.holders import as_label, in_words
+from nbmem.model.kept import Parked, Restored, Saved, Shrunk, Skipped
+from nbmem.model.sizes import MIB, format_size
+from nbmem.render.blocks import Block, Card, Heading, MeterCell, Prose, Row, Step, Table, Verbatim
+
+_NAMED = 12
+_ROWS = 25
+
+
+def view(value: Saved | Restored | Parked | Shrunk) -> Card:
+    if isinstance(value, Shrunk):
+        return _shrunk(value)
+    if isinstance(value, Parked):
+        blocks = _parked(value)
+    else:
+        blocks = _saved(value) if isinstance(value, Saved) else _restored(value)
+    return Card([*blocks, *_skipped(value.skipped)], "warning" if value.skipped else "info")
+
+
+def _names(names: Sequence[str]) -> str:
+    return in_words(map(as_label, names), _NAMED)
+
+
+def _counted(names: Sequence[str]) -> str:
+    return f"{len(names):,} variable{'s' * (len(names) != 1)}"
+
+
+def _skipped(skipped: Sequence[Skipped]) -> list[Block]:
+    by_reason: dict[str, list[str]] = {}
+    for item in skipped:
+        by_reason.setdefault(item.reason, []).append(item.name)
+    rows: list[Row] = [[_names(names), reason] for reason, names in by_reason.items()]
+    return [Table(["Left out", "Why"], rows[:_ROWS])] if rows else []
+
+
+def _saved(saved: Saved) -> list[Block]:
+    return [
+        Heading(f"Saved {_counted(saved.names)}", format_size(saved.size)),
+        Prose(_names(saved.names)),
+        Step("After a restart, bring them back.", code=f'%nbmem restore "{saved.path}"'),
+    ]
+
+
+def _restored(restored: Restored) -> list[Block]:
+    when = time.strftime("%d %b %H:%M", time.localtime(restored.saved_at))
+    blocks: list[Block] = [Heading(f"Restored {_counted(restored.names)}", f"saved {when}")]
+    blocks += [Prose(_names(restored.names))] if restored.names else []
+    if restored.incomplete:
+        blocks.append(
+            Prose(f"Possibly incomplete, as it was being changed: {_names(restored.incomplete)}.")
+        )
+    if restored.is_mapped:
+        blocks.append(
+            Prose("RAM is short, so the data is read from the file as you use it.", muted=True)
+        )
+    return blocks
+
+
+def _parked(parked: Parked) -> list[Block]:
+    verb = "Unparked" if parked.is_reversal else "Parked"
+    if not parked.names:
+        return [Heading(f"Nothing was {verb.lower()}")]
+    changes = [
+        f"{'returned' if size > 0 else 'took'} {format_size(abs(size))} of {what}"
+        for size, what in [(parked.gpu, "GPU memory"), (parked.ram, "RAM")]
+        if abs(size) >= MIB
+    ]
+    heading = Heading(f"{verb} {_names(parked.names)}", ", ".join(changes) or "no memory came back")
+    advice = "It works as before, and is read from disk as you use it."
+    if parked.gpu >= MIB:
+        advice = "It is on the CPU until then."
+    undo = Prose(f"`%nbmem unpark {parked.names[0]}` reverses this. {advice}", muted=True)
+    return [heading] if parked.is_reversal else [heading, undo]
+
+
+def _shrunk(shrunk: Shrunk) -> Card:
+    name, size = as_label(shrunk.name), format_size(shrunk.size)
+    if not shrunk.columns:
+        return Card([Heading(f"No column of {name} can be smaller without changing a value", size)])
+    after = format_size(shrunk.size - shrunk.saves)
+    title = f"{name} can shrink from {size} to {after}"
+    heading = Heading(title, "no value changes")
+    if shrunk.returned is not None:
+        heading = Heading(
+            f"{name} shrank from {size} to {after}", f"returned {format_size(shrunk.returned)}"
+        )
+    columns = sorted(shrunk.columns, key=lambda change: change.new_size - change.size)
+    most = columns[0].size - columns[0].new_size
+    rows: list[Row] = [
+        [
+            Verbatim(change.column, 32),
+            f"{change.dtype} → {change.new_dtype}",
+            format_size(change.size),
+            MeterCell(
+                format_size(change.size - change.new_size), (change.size - change.new_size) / most
+            ),
+        ]
+        for change in columns[:_ROWS]
+    ]
+    blocks: list[Block] = [heading, Table(["Column", "Type", ">Before", ">Saves"], rows)]
+    blocks += [Prose(f"{len(columns) - _ROWS:,} more.", muted=True)] * (len(columns) > _ROWS)
+    if shrunk.returned is None:
+        cost = "arithmetic is then done in 32 bits, and a category takes only its known values"
+        blocks.append(
+            Step(f"Run this, or `%nbmem shrink {shrunk.name} --apply`.", cost, shrunk.code)
+        )
+    return Card(blocks)

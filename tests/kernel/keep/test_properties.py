@@ -1,0 +1,99 @@
+"""Whatever the data, park, shrink and save keep its values and its aliases."""
+
+import contextlib
+import sys
+import types
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import nbmem
+
+seeded = settings(
+    derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+COLUMN_VALUES = [
+    st.integers(-(2**63), 2**63 - 1),
+    st.integers(-(2**31) - 1, 2**31),
+    st.floats(),
+    st.floats(width=32),
+    st.sampled_from(["a", "", "a\0b", "a\0c", "é" * 20, None]),
+    st.text(),
+]
+columns = st.lists(
+    st.one_of([st.lists(v, min_size=3, max_size=3) for v in COLUMN_VALUES]), min_size=1, max_size=4
+)
+
+
+@contextlib.contextmanager
+def script(**variables):
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    names = vars(sys.modules["__main__"])
+    names.update(variables)
+    try:
+        yield names
+    finally:
+        sys.modules["__main__"] = main
+
+
+def save_and_restore():
+    assert not nbmem.restore(nbmem.save().path, overwrite=True).skipped
+
+
+def park():
+    assert not nbmem.park("x").skipped
+
+
+def shrink():
+    nbmem.shrink("x", apply=True)
+
+
+@pytest.mark.parametrize("action", [save_and_restore, park])
+@seeded
+@given(st.data())
+def test_an_array_keeps_its_values_and_its_views(action, data):
+    dtypes = (
+        arrays.scalar_dtypes() | arrays.unicode_string_dtypes(min_len=1) | arrays.array_dtypes()
+    )
+    seed = data.draw(arrays.arrays(dtypes, arrays.array_shapes(min_dims=2, max_dims=2)))
+    original = np.array(np.tile(seed, (50, 50)), order=data.draw(st.sampled_from("CF")))
+    index = tuple(data.draw(st.slices(side)) for side in original.shape)
+    x = original.copy("K")
+
+    with script(x=x, alias=x, view=x[index]) as names:
+        action()
+
+    assert names["x"] is names["alias"] is not x
+    assert (names["x"].dtype, names["x"].tobytes()) == (original.dtype, original.tobytes())
+    names["x"][...] = original[::-1]
+    assert names["view"].tobytes() == original[::-1][index].tobytes()
+
+
+@pytest.mark.parametrize("action", [save_and_restore, park, shrink])
+@pytest.mark.parametrize("library", ["pandas", "pandas with objects", "Polars"])
+@settings(seeded, max_examples=12)
+@given(columns)
+def test_a_frame_keeps_its_values(action, library, values):
+    named = {f"c{n}": column * 100 for n, column in enumerate(values)}
+
+    def make():
+        if library == "Polars":
+            return pl.DataFrame(named)
+        frame = pd.DataFrame(named)
+        texts = frame.select_dtypes(exclude="number").columns
+        return frame.astype(dict.fromkeys(texts, object)) if "objects" in library else frame
+
+    def contents(frame):
+        return [[None if pd.isna(value) else value for value in frame[name]] for name in named]
+
+    x = make()
+    with script(x=x, alias=x) as names:
+        action()
+
+    assert names["x"] is names["alias"]
+    assert contents(names["x"]) == contents(make())

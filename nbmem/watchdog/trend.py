@@ -107,6 +107,8 @@ class Trend:
         recent, earlier = self._between(now - width, now + 1), self._between(0, now - width)
         if not recent or not earlier:
             return False
+        if _joined(recent).high < rise.floor.low:
+            return True
         middle, least = len(recent) // 2, rise.rate * width / 10
         has_floor_risen = middle and _joined(recent[middle:]).low > _joined(recent).low + least
         return not has_floor_risen and _joined(recent).high < _joined(earlier).high + least

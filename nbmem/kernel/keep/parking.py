@@ -181,9 +181,8 @@ class _Move:
                 if path.family in _REBUILT:
                     raise BadInput(_in_the_way(path))
             if is_unseen:
-                names = (
-                    in_words(as_label(path.name) for path in others) or "something that has no name"
-                )
+                graphs = [path.name for path in others if path.family == "tensor"]
+                names = in_words(map(as_label, graphs)) or "something that has no name"
                 raise BadInput(f"a graph that awaits `backward` uses it, through {names}")
 
     def _check_room_at_home(self, storages: list[Any], home: str) -> None:

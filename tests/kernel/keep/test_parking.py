@@ -118,7 +118,7 @@ def test_a_model_leaves_the_gpu_with_its_optimizer_and_training_goes_on(start_gp
     )
     notebook.run("%nbmem unpark model\nstep()")
     assert notebook.evaluate(allocated) == pytest.approx(before, rel=0.03)
-    notebook.run("pending = model(torch.rand(4, 3000, device=DEVICE))")
+    notebook.run("pending = model(torch.rand(4, 3000, device=DEVICE).requires_grad_())")
     assert "`pending`" in notebook.run("%nbmem park model").text
 
 

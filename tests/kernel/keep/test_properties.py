@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import nbmem
 
 seeded = settings(
-    derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    phases=[Phase.generate], derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 COLUMN_VALUES = [
     st.integers(-(2**63), 2**63 - 1),
@@ -31,10 +31,10 @@ columns = st.lists(
 
 
 @contextlib.contextmanager
-def script(**variables):
+def script(make):
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     names = vars(sys.modules["__main__"])
-    names.update(variables)
+    names["x"] = names["alias"] = make()
     try:
         yield names
     finally:
@@ -46,7 +46,7 @@ def save_and_restore():
 
 
 def park():
-    assert not nbmem.park("x").skipped
+    assert nbmem.park("x").skipped == ()
 
 
 def shrink():
@@ -63,12 +63,12 @@ def test_an_array_keeps_its_values_and_its_views(action, data):
     seed = data.draw(arrays.arrays(dtypes, arrays.array_shapes(min_dims=2, max_dims=2)))
     original = np.array(np.tile(seed, (50, 50)), order=data.draw(st.sampled_from("CF")))
     index = tuple(data.draw(st.slices(side)) for side in original.shape)
-    x = original.copy("K")
 
-    with script(x=x, alias=x, view=x[index]) as names:
+    with script(lambda: original.copy("K")) as names:
+        names["view"], before = names["x"][index], id(names["x"])
         action()
 
-    assert names["x"] is names["alias"] is not x
+    assert names["x"] is names["alias"] and id(names["x"]) != before
     assert (names["x"].dtype, names["x"].tobytes()) == (original.dtype, original.tobytes())
     names["x"][...] = original[::-1]
     assert names["view"].tobytes() == original[::-1][index].tobytes()
@@ -91,8 +91,7 @@ def test_a_frame_keeps_its_values(action, library, values):
     def contents(frame):
         return [[None if pd.isna(value) else value for value in frame[name]] for name in named]
 
-    x = make()
-    with script(x=x, alias=x) as names:
+    with script(make) as names:
         action()
 
     assert names["x"] is names["alias"]

@@ -8,6 +8,7 @@ It needs what the browser tests need. The committed pictures use the Inter and J
 import contextlib
 import io
 import tempfile
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,14 @@ CELLS = [
     "%nbmem why model",
     "%nbmem dashboard",
 ]
+FIT = """
+    del losses
+    def step(n):
+        optimizer.zero_grad()
+        model(torch.randn(256, n, 1024, device="cuda")).square().mean().backward()
+        optimizer.step()
+    %nbmem fit step
+"""
 FONTS = {"ui-font-family": "Inter, sans-serif", "code-font-family": "'JetBrains Mono', monospace"}
 
 
@@ -80,6 +89,12 @@ def settle(lab: Lab) -> None:
     lab.page.wait_for_timeout(2500)
 
 
+def run_new_cell(lab: Lab, source: str) -> None:
+    add = "panel.model.sharedModel.addCell({cell_type: 'code', source: argument});"
+    lab.run(lab.on_notebook(f"{add} return panel.model.cells.length - 1", source))
+    settle(lab)
+
+
 def photograph(lab: Lab) -> None:
     lab.visit()
     lab.command("application:toggle-left-area")
@@ -93,12 +108,11 @@ def photograph(lab: Lab) -> None:
         set_theme(lab, f"JupyterLab {theme.title()}")
         settle(lab)
         save(lab.page.screenshot(), f"sidebar-{theme}.png")
-    lab.on_notebook(
-        "panel.model.sharedModel.addCell({cell_type: 'code', source: argument})", CELLS[-1]
-    )
-    lab.run(len(CELLS) - 1)
-    settle(lab)
+    run_new_cell(lab, CELLS[-1])
     save(lab.cells.last.locator(".jupyter-widgets").first.screenshot(), "dashboard.png")
+    run_new_cell(lab, textwrap.dedent(FIT))
+    outputs = lab.cells.last.locator(".jp-OutputArea-output")
+    save(outputs.filter(has_text="largest batch").screenshot(), "fit.png")
 
 
 def main() -> None:

@@ -75,7 +75,11 @@ export class Plot {
     const trend = sizes.map((size, index) => (meeting && index === sizes.length - 1 ? size : null));
     this.plot.setData(
       meeting
-        ? [[...times, meeting[0]], [...sizes, null], [...trend, meeting[1]]]
+        ? [
+            [...times, meeting[0]],
+            [...sizes, null],
+            [...trend, meeting[1]],
+          ]
         : [times, sizes, trend],
     );
   }

@@ -146,3 +146,20 @@ def test_apply_and_a_rerun_cure_a_real_out_of_memory_error(lab):
 
     assert "    with torch.no_grad():\n        scores" in source_of(lab, 2)
     assert lab.evaluate("len(scores)") == "700000"
+
+
+def test_restore_brings_back_what_was_saved_before_a_death(lab):
+    earlier = "notes = {'answer': 42}; rows = np.zeros(10**8)\n%config NbMem.ram_limit = '600MiB'"
+    doomed = "rows[:] = 1; os.kill(os.getpid(), 9)"
+    lab.open_tracked("rescue.ipynb", [earlier, doomed])
+    lab.run(1)
+    lab.run(2, wait=False)
+    lab.page.locator(".jp-Dialog button").last.click()  # JupyterLab's own "Kernel Restarting"
+    lab.wait_until_idle()
+
+    lab.run(0)
+    expect(lab.cells.first).to_contain_text("were saved before that")
+    button(lab.cells.first, "Restore").click()
+
+    expect(lab.cells.first).to_contain_text("Restored")
+    assert lab.evaluate("notes") == "{'answer': 42}"

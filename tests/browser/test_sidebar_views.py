@@ -115,3 +115,17 @@ def test_a_long_day_opens_with_its_spike_in_sight(lab):
     lab.button("Peak").click()
     rows = lab.section("Cells").get_by_role("listitem")
     expect(rows.first).to_contain_text(f"result_{long_day.SPIKING_RUN} =")
+
+
+def test_a_forecast_shows_while_a_cell_leaks_and_goes_when_it_has_ended(lab):
+    leak = "for _ in range(600): rows.append(b'x' * 2**20); time.sleep(0.1)"
+    lab.open_tracked("leak.ipynb", ["rows = []\n%config NbMem.ram_limit = '900MiB'", leak])
+    lab.run(1)
+
+    lab.run(2, wait=False)
+
+    forecast = lab.section("Timeline").get_by_role("status")
+    expect(forecast).to_contain_text(re.compile(r"RAM grows by .* full in about"))
+    expect(lab.cells.nth(2)).to_contain_text("at this rate")
+    lab.command("notebook:interrupt-kernel")
+    expect(forecast).to_have_count(0)

@@ -15,7 +15,11 @@ from hypothesis.extra import numpy as arrays
 import nbmem
 
 seeded = settings(
-    phases=[Phase.generate], derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    phases=[Phase.generate],
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
 )
 COLUMN_VALUES = [
     st.integers(-(2**63), 2**63 - 1),

@@ -501,6 +501,12 @@
   float: right;
   margin: 4px 2px 0 0;
 }
+
+.nbmem-forecast {
+  margin-bottom: 8px;
+  padding-left: 8px;
+  border-left: 3px solid var(--nbmem-hidden);
+}
 `,""]),t.d(n,{},{A:a})},29(e,n,t){var r=t(23),o=t.n(r),i=t(24),a=(t.n(i))()(o());a.push([e.id,`/* The gauges, the timeline and the lists. */
 
 .nbmem-gauge {

@@ -1,4 +1,4 @@
-"""The rescue under `NbMem.ram_limit`, where no kill follows. tests/guest has the real OOM killer."""
+"""The rescue under `NbMem.ram_limit`, where no kill follows. tests/guest has the OOM killer."""
 
 import os
 import signal

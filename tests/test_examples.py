@@ -37,7 +37,7 @@ def test_the_tour_shows_what_each_of_its_headings_promises(start_notebook):
         by_source["%nbmem park trips"]["ram"]["before"]
         > by_source["%nbmem park trips"]["ram"]["after"]
     )
-    assert "largest batch" in text.lower()
+    assert " fits in RAM" in text
     assert "will-run-out" in [finding["code"] for finding in records[-2]["findings"]]
 
 

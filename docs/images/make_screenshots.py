@@ -112,7 +112,7 @@ def photograph(lab: Lab) -> None:
     save(lab.cells.last.locator(".jupyter-widgets").first.screenshot(), "dashboard.png")
     run_new_cell(lab, textwrap.dedent(FIT))
     outputs = lab.cells.last.locator(".jp-OutputArea-output")
-    save(outputs.filter(has_text="largest batch").screenshot(), "fit.png")
+    save(outputs.filter(has_text="A batch of").screenshot(), "fit.png")
 
 
 def main() -> None:

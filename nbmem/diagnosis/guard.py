@@ -128,15 +128,16 @@ def explain_stop(
             for cause in causes
             if cause.code != "no-room-in-ram" and not any(r.action for r in cause.remedies)
         )
-    # A cause whose remedy has code is the cure, and so comes first.
-    has_cure = causes and any(remedy.code for remedy in causes[0].remedies[:1])
-    is_led = has_cure and causes[0].code != "no-room-in-ram" and not half_imported
+    # The first finding's first remedy is the one to try, so it repeats the cause's cure.
+    if causes and causes[0].code != "no-room-in-ram" and not half_imported:
+        cure = [remedy for remedy in causes[0].remedies[:1] if remedy.code]
+        own = replace(own, remedies=(*cure, *own.remedies))
     return Explanation(
         "host_oom",
         "nbmem",
         f"nbmem stopped {place} {why}",
         {name: size for name, size in facts.items() if size is not None},
-        findings=(causes[0], own, *causes[1:]) if is_led else (own, *causes),
+        findings=(own, *causes),
         figures=_figures(alarm),
         execution_count=record.execution_count,
         line=line,

@@ -58,7 +58,7 @@ class CellGuard:
         self._remember_habit(now, own if is_roomy else min(own, self._habit[0][1]))
         if self.mode and self._bound is not None and own - self._bound_start > self._bound:
             return self._strike(now, own, room, "bound")
-        if self.ram_limit and self._under_ram_limit(own) < 0:
+        if self.ram_limit and self.under_ram_limit(own) < 0:
             chosen = Headroom(self.ram_limit, "setting", max(0, self.ram_limit - own))
             if self.mode == "on":
                 alarm = self._strike(now, own, room, "growing")
@@ -82,7 +82,7 @@ class CellGuard:
         if self._bound is not None:
             distances.append(self._bound_start + self._bound - own)
         if self.mode == "on" and self.ram_limit:
-            distances.append(self._under_ram_limit(own))
+            distances.append(self.under_ram_limit(own))
         return min(distances)
 
     def pause(self, now: float, own: int, room: Headroom) -> float:
@@ -91,7 +91,7 @@ class CellGuard:
         is_steady = now > self._highest[0] + 2 and self._bound is None
         return max(distance / FASTEST_GROWTH, _STEADY_PAUSE if is_steady else _SHORTEST_PAUSE)
 
-    def _under_ram_limit(self, own: int) -> int:
+    def under_ram_limit(self, own: int) -> int:
         assert self.ram_limit
         return guard.ram_limit_ceiling(self.ram_limit, self._start) - own
 

@@ -124,6 +124,8 @@ class Watchdog:
                 case (protocol.STARTED, *fields) if type(message) is tuple:
                     self._begin(protocol.Started(*fields))
                 case (protocol.ENDED, record):
+                    if self._guard and self._guard.strikes:
+                        self._rescue.forget_growth()
                     self._running = self._guard = None
                     self._enforcer.on_handled()
                     if record:
@@ -214,6 +216,12 @@ class Watchdog:
         margin = guard.margin if guard else safety_margin(room.limit)
         swaps = guard.counts_on_swap if guard else has_ample_swap(room)
         self._size_at_last_survey = size
+        # Something that we cannot see, such as earlyoom, may kill at the limit that the user set.
+        if limit := self._ram_limit:
+            own, own_margin = size + self._workers.total, safety_margin(limit)
+            left = guard.under_ram_limit(own) + own_margin if guard else limit - own
+            if left - own_margin < room.available - margin:
+                room, margin, swaps = Headroom(limit, "setting", max(0, left)), own_margin, False
         if self._rescue.is_due(size, room, margin, swaps):
             self._enforcer.release_clamp()
             self._unread_news += self._rescue.perform(margin, self._record_rescue)

@@ -36,6 +36,10 @@ class Rescue:
         self._halted: set[int] = set()
         self._threads: dict[int, halting.ThreadState] = {}
 
+    def forget_growth(self) -> None:
+        """What a cell took before it was stopped is no sign that growth goes on."""
+        self._size_with_room = 0
+
     def is_due(self, own: int, room: Headroom, margin: int, counts_on_swap: bool) -> bool:
         """Whether the kernel itself has gone on growing well into the margin."""
         if room.available >= margin or not self._size_with_room:

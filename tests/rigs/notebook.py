@@ -162,7 +162,9 @@ class Notebook:
     def journal(self, kind):
         """The data of this kernel's entries of that kind."""
         lines = (
-            line for path in self.journals.glob("*") for line in path.read_text().splitlines(True)
+            line
+            for path in self.journals.glob("*.jsonl")
+            for line in path.read_text().splitlines(True)
         )
         entries = (json.loads(line) for line in lines if line.endswith("\n"))
         return [entry["data"] for entry in entries if entry["kind"] == kind]

@@ -51,7 +51,7 @@ class Rescuer:
         while signal.sigwait([halting.WAKE]) and self._thread:
             link = self._session.link
             link.tell(protocol.RESCUING)
-            with _RESCUING, other_threads_paused():
+            with _RESCUING, other_threads_paused(self._session.settings.rescue_seconds + 5):
                 from nbmem.kernel.keep.rescue import save_now
 
                 save_now(self._session, self._summary)

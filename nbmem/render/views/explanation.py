@@ -25,7 +25,7 @@ def view(explanation: Explanation) -> Card:
     lead = replace(cause, evidence=cause.evidence if is_bare else (), remedies=steps)
     rest: list[Block] = [*map(Prose, () if is_bare else cause.evidence), *figures[1:], *bars]
     rest += [remedy_step(remedy) for remedy in cause.remedies if remedy not in steps]
-    others = [finding for finding in findings if finding is not cause]
+    others = _beside(cause, findings)
     rest += [block for finding in others for block in finding_blocks(finding)]
     more = f", and {len(others)} more finding{'s' * (len(others) > 1)}" if others else ""
     fold = [Fold(f"Details{more}", rest)] if rest else []
@@ -37,11 +37,21 @@ def _cause(findings: tuple[Finding, ...]) -> Finding:
     return next((finding for finding in findings if finding.severity != "info"), findings[0])
 
 
+def _beside(cause: Finding, findings: tuple[Finding, ...]) -> list[Finding]:
+    """Returns the other findings, without the remedies that they share with the cause."""
+    return [
+        replace(finding, remedies=tuple(r for r in finding.remedies if r not in cause.remedies))
+        for finding in findings
+        if finding is not cause
+    ]
+
+
 def _briefly(explanation: Explanation) -> Card:
     """What to do, without the evidence that the last card gave."""
     aside = "again; `%nbmem explain` shows it in full"
     blocks: list[Block] = [Heading(explanation.title, aside)]
-    with_remedies = [finding for finding in explanation.findings if finding.remedies]
-    for finding in with_remedies or explanation.findings[:1]:
+    findings = explanation.findings
+    ordered = [cause := _cause(findings), *_beside(cause, findings)] if findings else []
+    for finding in [finding for finding in ordered if finding.remedies] or findings[:1]:
         blocks += finding_blocks(replace(finding, evidence=(), remedies=finding.remedies[:1]))
     return Card(blocks, "error")

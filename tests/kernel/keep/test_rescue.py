@@ -36,3 +36,21 @@ def test_the_setting_turns_it_off(notebook):
 
     assert notebook.evaluate("float(rows.min())") == 1
     assert notebook.journal("saved") == []
+
+
+def test_a_paused_thread_runs_on_to_release_a_lock_that_the_saving_needs(notebook):
+    notebook.run("""
+        import threading
+        lock = threading.Lock()
+        class Guarded:
+            def __reduce__(self):
+                with lock: return int, ()
+        guarded = Guarded()
+        import numpy as np; rows = np.zeros(10**8)
+    """)
+    notebook.run(f"%config NbMem.ram_limit = {notebook.resident() + 500 * MIB}")
+
+    notebook.run("with lock: rows[:] = 1; abs(1)", check=False)
+
+    [saved] = wait_until(lambda: notebook.journal("saved"))
+    assert "guarded" in saved["names"]

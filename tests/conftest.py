@@ -36,6 +36,12 @@ TIERS = {
         lambda: all(map(importlib.util.find_spec, WORKFLOW_LIBRARIES)),
         "needs real libraries: pip install torch==2.14.1 -r tests/workflows/requirements.txt",
     ),
+    "clusters": (
+        lambda: (
+            shutil.which("java") and all(map(importlib.util.find_spec, ["distributed", "pyspark"]))
+        ),
+        "needs Java on PATH, and: pip install -r tests/clusters/requirements.txt",
+    ),
     "browser": (
         lambda: shutil.which("chromium") and importlib.util.find_spec("playwright"),
         "needs chromium on PATH, and playwright",

@@ -43,6 +43,7 @@ export interface Holder {
   description: string;
   ram: number;
   gpu: number;
+  cluster: number;
   frees: number;
   estimated: boolean;
   can_explain: boolean;

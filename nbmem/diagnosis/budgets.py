@@ -92,7 +92,7 @@ class Needs:
         seen = self._seen(record.started, record.started + record.seconds)
         on_gpus = {gpu.index: self._on_gpu(gpu, earlier, seen) for gpu in record.gpus}
         count = record.execution_count or 0
-        return Need(count, record.headline, record.seconds, record.ram_peak, *_fullest(on_gpus))
+        return Need(count, record.headline, record.seconds, record.machine_peak, *_fullest(on_gpus))
 
     def _of_unfinished(self, cell: RunningCell) -> Need:
         seen = self._seen(cell.started, float("inf"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from nbmem.diagnosis.cluster_flags import cluster_flags
 from nbmem.diagnosis.releases import release_remedies
 from nbmem.model.cells import CellRecord, GpuUse
 from nbmem.model.findings import Finding, Remedy
@@ -104,6 +105,7 @@ def raise_flags(facts: CellFacts, culprits: Sequence[Growth] | None) -> tuple[Fi
             _spiked(whole, limits, facts.flagged_spikes.get(pool.gpu, 0)),
             _near_limit(whole, limits, blamed),
         ]
+    findings += cluster_flags(facts.runs, limits, culprits)
     return tuple(filter(None, [_workers_copy(facts), *findings]))
 
 
@@ -139,10 +141,11 @@ def flagged_spikes(facts: CellFacts) -> dict[int | None, int]:
 
 def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
     ram = record.ram
+    in_clusters = sum(max(0, use.kept or 0) for use in record.clusters if use.is_in_kernel)
     yield _Pool(
         gpu=None,
-        kept=ram.kept,
-        before=ram.before + ram.imports + ram.mapped_files,
+        kept=ram.kept - in_clusters,
+        before=ram.before + ram.imports + ram.mapped_files + in_clusters,
         after=ram.after,
         peak=ram.peak,
         is_peak_exact=ram.peak_exact,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbmem.model.clusters import Cluster
 from nbmem.model.explanation import Division
 from nbmem.model.findings import Role, Slice
 from nbmem.model.frameworks import Framework
@@ -31,13 +32,15 @@ class RamFacts:
     mapped: int = 0
     """The resident pages of files that holders map."""
     workers: int = 0
+    in_dask: int = 0
+    """The results of Dask workers that are threads of the kernel."""
 
 
 def divide_ram(facts: RamFacts) -> Division:
     releasable = 0 if facts.is_just_released else facts.in_caches
     caches = facts.in_arenas + facts.in_tensorflow + releasable
     slices = _shared_out(
-        facts.resident - facts.mapped,
+        max(0, facts.resident - facts.mapped - facts.in_dask),
         ("variables", facts.variables, "own"),
         ("hidden holders", facts.hidden, "hidden"),
         ("interpreter and libraries", facts.libraries, "overhead"),
@@ -46,7 +49,8 @@ def divide_ram(facts: RamFacts) -> Division:
     mapped = [Slice("mapped files", facts.mapped, "others")] * bool(facts.mapped)
     workers = [Slice("workers", facts.workers, "workers")] * bool(facts.workers)
     title = f"RAM: {format_size(facts.resident + facts.workers)}" + " with workers" * bool(workers)
-    return Division(title, (*slices[:2], *workers, *mapped, *slices[2:]))
+    in_dask = [Slice("Dask's results", facts.in_dask, "workers")] * bool(facts.in_dask)
+    return Division(title, (*slices[:2], *workers, *in_dask, *mapped, *slices[2:]))
 
 
 def divide_gpu(gpu: Gpu, variables: int, hidden: int) -> Division | None:
@@ -117,3 +121,24 @@ def _shared_out(total: int, *claims: tuple[str, int, Role]) -> tuple[Slice, ...]
         slices.append(Slice(label, max(0, min(size, total)), role))
         total -= slices[-1].size
     return (*slices, Slice("unexplained", total, "unknown"))
+
+
+def divide_cluster(cluster: Cluster) -> Division | None:
+    if cluster.used is None:
+        return None
+    limit = f" of {format_size(cluster.limit)}" if cluster.limit else ""
+    title = f"{cluster.kind.title()} cluster: {format_size(cluster.used)}{limit}"
+    return Division(title, cluster.slices())
+
+
+def cluster_notes(cluster: Cluster, named: int) -> list[str]:
+    """`named` is what the holders have on it; 0 if that is not known."""
+    engine, notes = cluster.kind.title(), []
+    if cluster.stored is None:
+        return [f"The {engine} cluster does not answer, so what is held there is unknown."]
+    if (cluster.spilled or 0) >= MIB:
+        notes.append(f"{engine} has spilled {format_size(cluster.spilled)} more to disk.")
+    if named and (rest := cluster.stored - named) > max(32 * MIB, cluster.stored / 10):
+        others = "broadcasts and other sessions" if engine == "Spark" else "other clients"
+        notes.append(f"{format_size(rest)} on the cluster belongs to running tasks or {others}.")
+    return notes

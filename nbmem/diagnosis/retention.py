@@ -154,7 +154,23 @@ def _copied(name: str, kept: Retention) -> tuple[str, Remedy]:
     return reason, Remedy(text, code, kept.size * kept.count)
 
 
+def _unowned(name: str, kept: Retention) -> tuple[str, Remedy]:
+    assert kept.cache
+    lines = [] if kept.paths else ["from pyspark.sql import SparkSession"]
+    spark = kept.paths[0] if kept.paths else "SparkSession.getActiveSession()"
+    if kept.cache.sort == "table":
+        lines.append(f"{spark}.catalog.uncacheTable({kept.cache.name!r})")
+    elif kept.is_alone:
+        lines.append(f"{spark}.catalog.clearCache()")
+    else:  # without its frame, Spark has no public way to one cache
+        lines.append(f"{spark}._jsc.getPersistentRDDs()[{kept.cache.identity}].unpersist(True);")
+    text = "Spark keeps a cache until it is released, though no variable refers to it."
+    cost = "what was derived from it is computed again"
+    return "no variable refers to it", Remedy(text, "\n".join(lines), kept.size, cost)
+
+
 _EXPLAINERS = {
+    "unowned": _unowned,
     "hooks": _hooks,
     "cache": _cache,
     "widgets": _widgets,

@@ -39,7 +39,7 @@ def still_held(
     who = in_words((holder.label for holder in holders), most=2)
     evidence = tuple(
         f"{holder.label} ({holder.description}) keeps "
-        f"{size_in_words(holder.ram + holder.gpu, holder.at_least)}."
+        f"{size_in_words(holder.size, holder.at_least)}."
         for holder in holders[:_LISTED]
     )
     held = size_in_words(size, any(holder.at_least for holder in holders))

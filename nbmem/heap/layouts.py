@@ -83,7 +83,7 @@ def _layout_of(example: object) -> Layout:
     overhead = _overhead(example)
     contents: Callable[[Any], list[Any]]
     if reader := libraries.reader_of(kind):
-        how = Kind.SINGULAR if reader.identity == "wrapper" else Kind.COMPOSITE
+        how = Kind.SINGULAR if reader.identity == "wrapper" or reader.is_remote else Kind.COMPOSITE
         how = Kind.OPAQUE if reader.is_opaque else how
         contents = functools.partial(_library_contents, reader)
         return Layout(how, object.__sizeof__, overhead, contents, reader.family, reader)
@@ -161,7 +161,7 @@ def _subclass_contents(base: Any, members: Callable[[Any], list[Any]], value: ob
 
 
 def _library_contents(reader: TypeReader, value: object) -> list[Any]:
-    found = gc.get_referents(value)
+    found = [] if reader.is_closed else gc.get_referents(value)
     if reader.contents:
         contents = libraries.attempt(reader.contents, value)
         found += [Unread()] if contents is None else contents

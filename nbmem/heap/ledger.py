@@ -13,7 +13,7 @@ from nbmem.heap.walk import Node, Walk
 from nbmem.model.holders import HOLDER_KINDS, Family, as_label, in_words
 from nbmem.model.retention import Part, Retention
 from nbmem.model.sizes import KIB, MIB
-from nbmem.model.tally import RAM, WORKER, Tally
+from nbmem.model.tally import CLUSTER, RAM, WORKER, Tally
 
 _WORTH_LISTING = 64 * KIB
 _LARGE_GLOBAL = 8 * MIB
@@ -143,6 +143,12 @@ class HolderLedger:
                         account.shares_with = owner.name
         self.node_owners = [owners.get(mask) for mask in masks]
         """By the graph's numbers. Whoever outlines the accounts empties it afterwards."""
+        self.remote = {
+            node.buffer.address: masks[node.number]
+            for node in graph.nodes
+            if node.buffer and node.buffer.place == CLUSTER
+        }
+        """Who reaches each result or cache on a cluster, by its address."""
         handles = (n for n in graph.nodes if n.buffer and n.buffer.place == WORKER)
         claims = (
             {n.buffer.address: sharers.get(masks[n.number], []) for n in handles if n.buffer}
@@ -163,6 +169,10 @@ class HolderLedger:
         for _, pool in self._pools_of_only(accounts):
             total.update(pool)
         return total
+
+    def remote_held_only_by(self, accounts: Iterable[Account]) -> set[int]:
+        others = ~sum({account.bit for account in accounts})
+        return {address for address, mask in self.remote.items() if not mask & others}
 
     def parts_held_only_by(
         self, accounts: Iterable[Account], measure: Callable[[Tally], int]
@@ -285,5 +295,5 @@ def _assign_workers(
 
 def _is_worth_listing(account: Account) -> bool:
     reach = account.reach
-    size = reach.ram + reach.absent + reach.mapped + account.in_workers
+    size = reach.ram + reach.absent + reach.mapped + reach.cluster + account.in_workers
     return account.is_unread or reach.gpu > 0 or size >= _WORTH_LISTING

@@ -74,6 +74,10 @@ class TypeReader:
     """A wrapper is made on demand, so its reference count does not show that it is shared."""
     is_opaque: bool = False
     """It may hold more than `contents` tells, and can be charged with a cell's growth."""
+    is_remote: bool = False
+    """It stands for data on a cluster, whose size is hung on it after the walk."""
+    is_closed: bool = False
+    """The walk stops at it: what it refers to is a library's machinery, and not the user's."""
     expected: Callable[[Any], int] | None = None
     """Of such growth, what it should get before any other object."""
     copier: Callable[[Any], str | None] | None = None

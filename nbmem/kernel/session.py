@@ -26,6 +26,7 @@ from nbmem.system.limits import Limits
 from nbmem.watchdog import protocol
 
 if TYPE_CHECKING:
+    from nbmem.kernel.measuring.cluster_watch import ClusterWatch
     from nbmem.model.explanation import Explanation
     from nbmem.model.findings import Remedy
     from nbmem.model.postmortem import PostMortem
@@ -46,6 +47,8 @@ class Session:
         self.settings.observe(self._apply_ram_limit, "ram_limit")
         self.link = Link()
         self.meter = SpanMeter(self.link, self.settings)
+        self.clusters: ClusterWatch | None = None
+        """None until Dask or Spark has been imported."""
         self.history = CellLog()
         self.last_explanation: Explanation | None = None
         self.is_tracking = False
@@ -79,18 +82,30 @@ class Session:
         """The driver's readings behind the last `status`."""
         return self.meter.cards()
 
+    def find_clusters(self) -> "ClusterWatch | None":
+        if "distributed" in sys.modules or "pyspark" in sys.modules:
+            if self.clusters is None:
+                from nbmem.kernel.measuring.cluster_watch import ClusterWatch
+
+                self.clusters = ClusterWatch(self.link, self.meter)
+            self.clusters.find_engines()
+        return self.clusters
+
     def status(self) -> Status:
+        clusters = watch.read("detail") if (watch := self.find_clusters()) else ()
         with self.watchdog():
             answer = self.link.ask(time.monotonic(), _PATIENCE)
         resident, workers = self.memory().resident, answer.workers if answer else None
-        ram = Ram.under(self.limits.read(resident + (workers or 0)), resident, workers)
+        local = answer.in_clusters if answer else 0
+        room = self.limits.read(resident + (workers or 0) + local)
+        ram = Ram.under(room, resident, workers, local)
         notes = []
         if answer is None:
             notes.append("The watchdog does not answer: workers and the GPU driver are not shown.")
         if not backend.has_guard:
             notes.append("Exact peaks, container limits and the guard need Linux.")
         gpus = combine(answer.cards if answer else (), self.meter.read_pools())
-        return Status(ram, gpus, tuple(notes))
+        return Status(ram, gpus, tuple(notes), clusters)
 
     @contextlib.contextmanager
     def watchdog(self) -> Iterator[None]:

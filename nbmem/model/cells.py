@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nbmem.model.clusters import ClusterUse
 from nbmem.model.findings import Finding
 from nbmem.model.gpus import Gpu
 from nbmem.model.value import Shown, Value, Values
@@ -96,6 +97,7 @@ class CellRecord(Value, Shown):
     """Kept only for `%%memwatch` and `watch()`."""
     called_lines: tuple[LineUse, ...] = ()
     """Like `lines`, for functions that other cells defined."""
+    clusters: tuple[ClusterUse, ...] = ()
 
     @property
     def headline(self) -> str:
@@ -105,6 +107,11 @@ class CellRecord(Value, Shown):
     def ram_peak(self) -> int:
         """Returns the peak of RAM, including workers where they were watched."""
         return max(self.ram.peak, self.tree_peak or 0)
+
+    @property
+    def machine_peak(self) -> int:
+        """Like `ram_peak`, with the clusters that the kernel started."""
+        return self.ram_peak + sum(use.local for use in self.clusters)
 
 
 CellFields = tuple[int | None, str | None, str, float]

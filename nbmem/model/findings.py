@@ -57,6 +57,8 @@ class Draft(Remedy):
     """A remedy as a rule makes it. The kernel turns its edits into `code` and `replaces`."""
 
     edits: tuple[Edit, ...] = ()
+    is_for_a_restart: bool = False
+    """All cells will run again, so its statement is changed where it stands."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ class FreeStep(Value):
     error: str | None = None
     estimated: bool = False
     """The forecast rests on an estimate of native memory."""
+    cluster: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,3 +34,5 @@ class Freed(Value, Shown):
     notes: tuple[str, ...] = ()
     unused: tuple[Holder, ...] | None = None
     """What `--unused` found. Each has an `unread-variable` among the findings."""
+    cluster: int = 0
+    """How far what Dask and Spark store fell. Zero in a dry run."""

@@ -31,7 +31,7 @@ class Holder(Value, Shown):
     gpu: int
     """Over all GPUs."""
     frees: int
-    """RAM and GPU bytes returned if this alone were dropped."""
+    """RAM, GPU and cluster bytes returned if this alone were dropped."""
     description: str = ""
     """Type, shape and dtype: `ndarray (1000, 3) float64`."""
     items: int | None = None
@@ -69,6 +69,12 @@ class Holder(Value, Shown):
     remedy: Remedy | None = None
     is_parkable: bool = False
     """It is a variable of a type that `park` takes, with its bytes in buffers."""
+    cluster: int = 0
+    """What it keeps on a Dask or Spark cluster, spilled parts included."""
+
+    @property
+    def size(self) -> int:
+        return self.ram + self.gpu + self.cluster
 
     @property
     def label(self) -> str:
@@ -106,6 +112,7 @@ class Growth:
     holder: Holder
     ram: int
     gpu: int
+    cluster: int = 0
 
 
 def as_label(name: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from nbmem.model.clusters import Cluster
 from nbmem.model.findings import Slice
 from nbmem.model.gpus import Gpu
 from nbmem.model.value import Shown, Value
@@ -57,12 +58,12 @@ class Ram(Value):
     workers: int | None = None
     """What its child processes add, with shared pages counted once."""
     cache: int | None = None
+    clusters: int = 0
+    """What its child processes that belong to a cluster add. `workers` leaves them out."""
 
     @classmethod
-    def under(cls, headroom: Headroom, used: int, workers: int | None) -> "Ram":
-        return cls(
-            used, headroom.available, headroom.limit, headroom.source, workers, headroom.cache
-        )
+    def under(cls, room: Headroom, used: int, workers: int | None, clusters: int = 0) -> "Ram":
+        return cls(used, room.available, room.limit, room.source, workers, room.cache, clusters)
 
     @property
     def tree(self) -> int:
@@ -70,12 +71,14 @@ class Ram(Value):
 
     def slices(self) -> tuple[Slice, ...]:
         # The kernel's mapped files are in both its resident size and the available cache.
-        available = max(0, min(self.available, self.limit - self.tree))
+        rest = self.limit - self.tree - self.clusters
+        available = max(0, min(self.available, rest))
         cache = min(self.cache or 0, available)
         return (
             Slice("this kernel", self.used, "own"),
             Slice("its workers", self.workers or 0, "workers"),
-            Slice("others", max(0, self.limit - self.tree - available), "others"),
+            *([Slice("its cluster", self.clusters, "overhead")] if self.clusters else []),
+            Slice("others", max(0, rest - available), "others"),
             Slice("reclaimable cache", cache, "cache"),
             Slice("free", available - cache, "free"),
         )
@@ -87,3 +90,4 @@ class Status(Value, Shown):
     gpus: tuple[Gpu, ...] = ()
     notes: tuple[str, ...] = ()
     """What cannot be measured here."""
+    clusters: tuple[Cluster, ...] = ()

@@ -3,7 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
-RetentionSort = Literal["hooks", "cache", "widgets", "images", "views", "workers", "copied"]
+from nbmem.model.clusters import Stored
+
+RetentionSort = Literal[
+    "hooks", "cache", "widgets", "images", "views", "workers", "copied", "unowned"
+]
 
 
 class Hooked(NamedTuple):
@@ -31,6 +35,10 @@ class Retention:
     shown: int = 0
     """The views' own elements, in bytes."""
     hooked: tuple[Hooked, ...] = ()
+    cache: Stored | None = None
+    """On a cluster, with no object that refers to it."""
+    is_alone: bool = False
+    """All that the cluster has cached is as unowned, so it may be cleared whole."""
 
 
 class Part(NamedTuple):

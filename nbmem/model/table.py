@@ -30,6 +30,9 @@ def columns(records: Sequence[CellRecord]) -> list[TableColumn]:
     for index in indices:
         uses = [next((gpu for gpu in r.gpus if gpu.index == index), None) for r in records]
         table += _figures(f"gpu{index}", (*_COURSE, "reserved", "process"), uses)
+    for kind in sorted({use.kind for record in records for use in record.clusters}):
+        on_cluster = [next((use for use in r.clusters if use.kind == kind), None) for r in records]
+        table += _figures(kind, ("before", "after", "peak", "limit"), on_cluster)
     return [
         *table,
         TableColumn("findings", "object", [" ".join(f.code for f in r.findings) for r in records]),

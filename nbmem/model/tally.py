@@ -12,7 +12,9 @@ MAPPED = "mapped"
 """Pages of a mapped file that are resident, and that the OS can drop."""
 WORKER = "worker"
 """A child process. Its pid stands in for an address, and its size is known only outside."""
-_NOT_DEVICES = (RAM, ABSENT, MAPPED, WORKER)
+CLUSTER = "cluster"
+"""A result or a cache that Dask or Spark keeps."""
+_NOT_DEVICES = (RAM, ABSENT, MAPPED, WORKER, CLUSTER)
 
 Use = Literal[
     "weights",
@@ -53,6 +55,10 @@ class Tally(Counter[tuple[str, Use]]):
     @property
     def mapped(self) -> int:
         return self.at(MAPPED)
+
+    @property
+    def cluster(self) -> int:
+        return self.at(CLUSTER)
 
     @property
     def native(self) -> int:

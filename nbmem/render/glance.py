@@ -38,6 +38,9 @@ def badge(record: CellRecord) -> str | None:
     for gpu in record.gpus:
         if gpu.before is not None and gpu.after is not None and gpu.peak is not None:
             courses.append((f"GPU {gpu.index}", gpu.before, gpu.after, gpu.peak, gpu.peak_exact))
+    for use in record.clusters:
+        if use.before is not None and use.after is not None and use.peak is not None:
+            courses.append((use.kind.title(), use.before, use.after, use.peak, False))
     moved = [c for c in courses if c[3] - min(c[1], c[2]) >= _WORTH_A_BADGE]
     if record.findings and not moved:
         moved = [max(courses, key=lambda course: course[2] - course[1])]
@@ -50,7 +53,7 @@ def _course(name: str, before: int, after: int, peak: int, is_exact: bool) -> st
 
 
 def is_weighty(holder: Holder) -> bool:
-    return holder.ram + holder.gpu >= MIB
+    return holder.size >= MIB
 
 
 def is_path(holder: Holder) -> bool:
@@ -67,7 +70,7 @@ def freed_card(freed: Freed) -> Card:
     whole = view(freed)
     blocks: list[Block] = [whole.blocks[0]]
     for step in freed.steps:
-        returned = (step.ram or 0) + (step.gpu or 0)
+        returned = (step.ram or 0) + (step.gpu or 0) + step.cluster
         if step.error:
             blocks.append(Prose(f"{step.name} failed: {step.error}"))
         elif returned >= MIB or step.cost:
@@ -80,7 +83,7 @@ def freed_card(freed: Freed) -> Card:
 
 def why_card(holders: Holders) -> Card:
     blocks: list[Block] = [Heading(holders.title)]
-    blocks += [Step(h.label, format_size(h.ram + h.gpu + h.shared)) for h in holders[:_MAX_PATHS]]
+    blocks += [Step(h.label, format_size(h.size + h.shared)) for h in holders[:_MAX_PATHS]]
     blocks += advice(holders[:_MAX_PATHS])
     more = [f"And {len(holders) - _MAX_PATHS:,} more."] if len(holders) > _MAX_PATHS else []
     return Card([*blocks, *(Prose(note, muted=True) for note in (*more, *holders.notes))])

@@ -20,12 +20,12 @@ from nbmem.model.readings import LIMIT_NAMES, Status
 from nbmem.render import glance
 from nbmem.render.blocks import Bar
 from nbmem.render.layout import visible_slices
-from nbmem.render.views.readings import gpu_block, ram_bar
+from nbmem.render.views.readings import cluster_bar, gpu_block, ram_bar
 from nbmem.server.digest import Digest
 
 Json = dict[str, Any]
 
-_HOLDER_FIELDS = ("name", "kind", "description", "ram", "gpu", "frees", "estimated")
+_HOLDER_FIELDS = ("name", "kind", "description", "ram", "gpu", "cluster", "frees", "estimated")
 _HEADLINE_LENGTH = 80
 
 
@@ -93,6 +93,10 @@ def _gauges(status: Status) -> list[Json]:
     for gpu in status.gpus:
         bar, limit = gpu_block(gpu), ram.limit if gpu.unified else gpu.capacity
         gauges.append(_gauge(f"GPU {gpu.index}", glance.gpu_share(gpu), limit, bar.aside, bar))
+    for position, cluster in enumerate(status.clusters):
+        earlier = sum(other.kind == cluster.kind for other in status.clusters[:position])
+        label, bar = cluster.kind.title() + f" {earlier + 1}" * bool(earlier), cluster_bar(cluster)
+        gauges.append(_gauge(label, cluster.used, cluster.limit, bar.aside, bar))
     return gauges
 
 

@@ -12,6 +12,7 @@ class Descendants:
     """Finds them cheaply enough to be asked many times a second."""
 
     def __init__(self, pid: int) -> None:
+        self.parents: dict[int, int] = {}
         self._pid = pid
         self._newest_pid: int | None = None
         self._seen: set[int] = set()
@@ -35,9 +36,11 @@ class Descendants:
         }
         self._seen = pids
         self._found = {pid: started for pid, started in self._found.items() if pid in pids}
+        self.parents = {pid: self.parents[pid] for pid in self._found}
         while born := [
             p for p, s in new.items() if s.parent in self._found or s.parent == self._pid
         ]:
+            self.parents.update((pid, new[pid].parent) for pid in born)
             self._found.update((pid, new.pop(pid).started) for pid in born)
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from nbmem.model.cells import build_record
+from nbmem.model.clusters import Cluster
 from nbmem.model.gpus import PoolReading, combine
 from nbmem.model.guard import has_ample_swap, safety_margin
 from nbmem.model.life import RunningCell
@@ -57,6 +58,7 @@ class Watchdog:
         self._unread_news = b""
         self._ram_limit: int | None = None
         self._pools: tuple[PoolReading, ...] = ()
+        self._clusters: tuple[Cluster, ...] = ()
         self._running: protocol.Started | None = None
         self._recorded_start: protocol.Started | None = None
         self._guard: CellGuard | None = None
@@ -115,6 +117,8 @@ class Watchdog:
                     self._rescue.rescuer = message.rescuer
                 case protocol.Pools():
                     self._pools = message.pools
+                case protocol.Clusters():
+                    self._clusters, self._workers.of_clusters = message
                 case protocol.Publish():
                     self._recorder.add(message.kind, message.value)
                 case protocol.Ask():
@@ -130,7 +134,7 @@ class Watchdog:
                     self._enforcer.on_handled()
                     if record:
                         self._recorder.add("cell", build_record(record))
-        if messages:
+        if any(type(message) is not protocol.Clusters for message in messages):
             self._busy_until = time.monotonic() + _LINGER_SECONDS
         # Most cells end within one beat, and need no entry for their start.
         if self._running and self._running.cell and self._running is not self._recorded_start:
@@ -204,11 +208,16 @@ class Watchdog:
             pause = min(pause, _BUSY_PAUSE)
         self._evidence.saw_alive(now)
         resident, workers = memory.resident, self._workers.total
-        ram = Ram.under(self._limits.read(resident + workers, room), resident, workers)
-        self._recorder.sample(now, Status(ram, combine(self._gpus.latest(), self._pools)))
+        room, reported = self._limits.read(resident + workers, room), self._reported_workers()
+        ram = Ram.under(room, resident, reported, workers - reported)
+        gpus = combine(self._gpus.latest(), self._pools)
+        self._recorder.sample(now, Status(ram, gpus, clusters=self._clusters))
         if self._has_told_of_nothing and (workers or self._gpus.latest() or self._recorder.error):
             self._events.send(self._answer(protocol.Ask(protocol.UNASKED, now, 0)))
         return pause
+
+    def _reported_workers(self) -> int:
+        return sum(self._workers.reported.values())
 
     def _rescue_if_due(self, size: int, room: Headroom) -> float:
         """Returns the longest pause that is safe while a thread grows with no cell running."""
@@ -253,7 +262,7 @@ class Watchdog:
         gpus = combine(self._gpus.latest(), self._pools)
         live = [gpu.live for gpu in gpus if gpu.live is not None]
         process = {gpu.index: gpu.process for gpu in gpus if gpu.process is not None}
-        tree, total = memory.resident + self._workers.total, sum(live) if live else None
+        tree, total = memory.resident + self._reported_workers(), sum(live) if live else None
         self._samples.add(
             CellSample(now, memory.resident, memory.mapped_files, tree, total, process)
         )
@@ -272,7 +281,7 @@ class Watchdog:
         answer = protocol.Answer(
             serial=ask.serial,
             cards=self._gpus.latest(),
-            workers=self._workers.total,
+            workers=self._reported_workers(),
             resident_peak=peak.resident,
             mapped_peak=peak.mapped_files,
             tree_peak=peak.tree,
@@ -280,7 +289,8 @@ class Watchdog:
             timeline=self._samples.timeline(ask.since),
             journal_error=self._recorder.error,
             oom_killed_at=self._evidence.oom_killed_at,
-            worker_sizes=self._workers.sizes,
+            worker_sizes=self._workers.reported,
+            in_clusters=self._workers.total - self._reported_workers(),
         )
         self._has_told_of_nothing = answer.is_empty
         return answer

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from nbmem.journal.entries import Kind
 from nbmem.model.cells import CellFields, Point
+from nbmem.model.clusters import Cluster
 from nbmem.model.forecast import Forecast
 from nbmem.model.gpus import DriverReading, PoolReading
 from nbmem.model.guard import Alarm, GuardMode
@@ -85,6 +86,12 @@ class Pools(NamedTuple):
     pools: tuple[PoolReading, ...]
 
 
+class Clusters(NamedTuple):
+    readings: tuple[Cluster, ...]
+    pids: frozenset[int]
+    """Their processes among the kernel's children, which are not to count as its workers."""
+
+
 class Publish(NamedTuple):
     kind: Kind
     value: Any
@@ -116,11 +123,12 @@ class Answer(NamedTuple):
     """When the OS's count of OOM kills last rose: 0 if never, None if it keeps no count."""
     worker_sizes: dict[int, int]
     """By pid."""
+    in_clusters: int
 
     @property
     def is_empty(self) -> bool:
         """Whether there is nothing to report. That holds until the watchdog says otherwise."""
-        return not (self.cards or self.workers or self.journal_error)
+        return not (self.cards or self.workers or self.in_clusters or self.journal_error)
 
 
 class Foretold(NamedTuple):

@@ -37,6 +37,8 @@ class Recorder:
         figures = [ram.used, ram.workers or 0]
         for gpu in status.gpus:
             figures += [gpu.device_used or 0, gpu.allocated or 0, gpu.reserved or 0]
+        for cluster in status.clusters:
+            figures += [cluster.used or 0, cluster.stored or 0, cluster.spilled or 0]
         moved = max(map(lambda a, b: abs(a - b), figures, self._sampled), default=0)
         room_moved = abs(ram.available - self._available)
         age = now - self._sampled_at

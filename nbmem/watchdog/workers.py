@@ -18,6 +18,8 @@ class WorkerSizes:
         """Each live worker's start time, by pid."""
         self.sizes: dict[int, int] = {}
         """What each adds."""
+        self.of_clusters: frozenset[int] = frozenset()
+        """These and their descendants are guarded as workers, but reported with their cluster."""
         self._pid = pid
         self._descendants = Descendants(pid)
         self._search_at = 0.0
@@ -30,6 +32,17 @@ class WorkerSizes:
     @property
     def total(self) -> int:
         return sum(self.sizes.values())
+
+    @property
+    def reported(self) -> dict[int, int]:
+        """Returns the sizes of those that belong to no cluster."""
+        if not self.of_clusters:
+            return self.sizes
+        claimed = set(self.of_clusters)
+        for pid, parent in self._descendants.parents.items():  # parents come first
+            if parent in claimed:
+                claimed.add(pid)
+        return {pid: size for pid, size in self.sizes.items() if pid not in claimed}
 
     @property
     def anonymous_sizes(self) -> dict[int, int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.diagnosis import cell_cases, error_cases, machine_cases, message_cases  # noqa: F401
+from tests.diagnosis import cell_cases, cluster_cases, error_cases, machine_cases, message_cases  # noqa: F401
 from tests.diagnosis.case import CASES
 
 HERE = Path(__file__).parent

@@ -33,7 +33,7 @@ function List({ watch, record, isVisible }: Props): React.ReactElement {
   const [showsAll, setShowsAll] = React.useState(false);
   useMeasuring(watch, record, isVisible);
   const holders = record.holders ?? [];
-  const largest = Math.max(...holders.map(holder => holder.ram + holder.gpu));
+  const largest = Math.max(...holders.map(sizeOf));
   const nothing = record.holders ? 'Nothing holds as much as 1 MiB.' : 'Not measured yet.';
   return (
     <>
@@ -79,21 +79,32 @@ interface RowProps {
   largest: number;
 }
 
+function sizeOf(holder: Holder): number {
+  return holder.ram + holder.gpu + holder.cluster;
+}
+
+/** Says where a holder's bytes are, unless that is in RAM. */
+function placeOf(holder: Holder): string {
+  const [size, place] =
+    holder.cluster > holder.gpu ? [holder.cluster, 'cluster'] : [holder.gpu, 'GPU'];
+  return size === 0 ? '' : holder.ram * 100 < size ? place : `${formatSize(size)} on ${place}`;
+}
+
 function Row({ watch, holder, largest }: RowProps): React.ReactElement {
   const { ram, gpu } = holder;
   const name = holder.name.replaceAll('`', '');
   const ownTone = gpu > ram ? 'gpu' : 'own';
-  const place = gpu === 0 ? '' : ram * 100 < gpu ? 'GPU · ' : `${formatSize(gpu)} on GPU · `;
+  const size = sizeOf(holder);
   return (
     <li className="nbmem-holder">
       <div className="nbmem-line">
         <code title={name}>{name}</code>
-        <span>{(holder.estimated ? '~' : '') + formatSize(ram + gpu)}</span>
+        <span>{(holder.estimated ? '~' : '') + formatSize(size)}</span>
       </div>
-      <Share share={(ram + gpu) / largest} tone={holder.kind === 'variable' ? ownTone : 'hidden'} />
+      <Share share={size / largest} tone={holder.kind === 'variable' ? ownTone : 'hidden'} />
       <div className="nbmem-line">
         <span className="nbmem-note" title={holder.description}>
-          {place + holder.description.replaceAll('`', '')}
+          {[placeOf(holder), holder.description.replaceAll('`', '')].filter(Boolean).join(' · ')}
         </span>
         {holder.can_explain && (
           <button

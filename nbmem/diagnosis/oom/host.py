@@ -31,6 +31,8 @@ class HostFacts:
     """What `ulimit -v` leaves, where it is set."""
     statement: Statement = field(default_factory=Statement)
     merge: Merge | None = None
+    fetching: Finding | None = None
+    """For a statement that brings a result from Dask or Spark."""
     idle: Sequence[Idle] = ()
     largest: Sequence[Holder] = ()
     held_by_error: int = 0
@@ -98,7 +100,8 @@ def _findings(facts: HostFacts) -> tuple[Finding, ...]:
     statement, requested = facts.statement, facts.requested
     setup = Setup.of([statement.text, *facts.setup])
     mistake = (
-        (facts.merge and exploding_merge(facts.merge, statement, requested))
+        facts.fetching
+        or (facts.merge and exploding_merge(facts.merge, statement, requested))
         or accidental_broadcast(statement, requested)
         or dense_one_hot(statement, setup, facts.message.array, requested)
     )

@@ -22,6 +22,7 @@ _FILES = {
     "pyarrow": "arrow",
     "_ctypes": "c_arrays",
     "_duckdb": "duckdb",
+    **dict.fromkeys(["distributed", "pyspark", "py4j"], "clusters"),
     **dict.fromkeys(
         ["multiprocessing", "multiprocess", "subprocess", "joblib", "loky"], "processes"
     ),

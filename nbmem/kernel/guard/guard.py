@@ -155,7 +155,7 @@ class Guard:
     def _ceilings(self) -> list[int]:
         ceilings = [] if self._bound is None else [self._bound_start + self._bound]
         if self._mode == "on" and (limit := self._session.ram_limit):
-            workers = self._session.meter.workers()
+            workers = self._session.meter.workers() + self._session.meter.in_clusters()
             ceilings.append(ram_limit_ceiling(limit, self._start_size + workers) - workers)
         return ceilings
 

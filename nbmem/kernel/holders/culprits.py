@@ -83,9 +83,14 @@ def find_culprits(session: Session, record: CellRecord, workers: int = 0) -> tup
     record_ledger(session, ledger, authorship=search.authorship)
     maker = HolderMaker(session)
     earlier, state.inner_items = state.inner_items, _inner_items(ledger)
+    on_cluster = search.divide_cluster_growth(ledger, record)
     return tuple(
-        Growth(search.locate(maker.of_account(account), account, earlier), *sizes)
-        for account, sizes in blamed.items()
+        Growth(
+            search.locate(maker.of_account(account), account, earlier),
+            *blamed.get(account, (0, 0)),
+            on_cluster.get(account, 0),
+        )
+        for account in {**blamed, **on_cluster}
     )
 
 
@@ -143,6 +148,22 @@ class _CulpritSearch:
                 blamed[account] = ram, gpu
                 ram_left, gpu_left = ram_left - ram, gpu_left - gpu
         return dict(sorted(blamed.items(), key=lambda item: sum(item[1]), reverse=True))
+
+    def divide_cluster_growth(self, ledger: HolderLedger, record: CellRecord) -> dict[Account, int]:
+        """A cache fills in any cell that uses it, or in the background: all holders may have."""
+        left, blamed = sum(max(0, use.kept or 0) for use in record.clusters), {}
+        holders = (account for account in ledger.accounts if account.owned.cluster)
+        for account in sorted(holders, key=self._nearness, reverse=True):
+            earlier = self._earlier.get(account.group)
+            is_same = earlier and earlier.identity == account.identity
+            had = earlier.owned.cluster if earlier and is_same else 0
+            if (gain := min(left, account.owned.cluster - had)) >= MIB:
+                blamed[account], left = gain, left - gain
+        return blamed
+
+    def _nearness(self, account: Account) -> tuple[bool, bool, bool]:
+        name = account.name
+        return name in self.effects.bound, name in self._words, account.group not in self._earlier
 
     def locate(self, holder: Holder, account: Account, earlier: dict[str, int]) -> Holder:
         """Names the container inside it that has grown; failing that, one that the cell names."""

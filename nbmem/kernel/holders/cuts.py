@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     cuts: list[Cut]
     """In the order to make them."""
     notes: list[str]
+    gone: list[Account]
 
 
 class Request(NamedTuple):
@@ -107,7 +108,7 @@ def _plan(session: Session, ledger: HolderLedger, request: Request) -> Plan:
         cost = "joblib starts new ones at its next call"
         cuts.append(Cut("joblib's idle workers", cost, forecast, workers.end_joblib_workers))
     notes = [_spared_note(*item) for item in spared.items()]
-    return Plan(ledger, cuts, [*notes, *_staying_notes(ledger, request, gone)])
+    return Plan(ledger, cuts, [*notes, *_staying_notes(ledger, request, gone)], gone)
 
 
 def _staying_notes(ledger: HolderLedger, request: Request, gone: list[Account]) -> Iterator[str]:
@@ -118,6 +119,11 @@ def _staying_notes(ledger: HolderLedger, request: Request, gone: list[Account]) 
                 f"{account.name} hold about {format_size(account.owned.ram)} between them. "
                 "Deleting only some may return any part of that."
             )
+    for account in (a for a in gone if a.kind == "variable" and a.reach.cluster):
+        others = (a for a in ledger.accounts if a not in gone and a.reach.cluster)
+        masks = [mask for mask in ledger.remote.values() if mask & account.bit]
+        if names := [as_label(a.name) for a in others if any(mask & a.bit for mask in masks)]:
+            yield f"What `{account.name}` shares with {in_words(names)} stays on the cluster."
     figures = [a for a in ledger.accounts if a.kind == "figure" or a.is_plot]
     staying = [account for account in figures if account not in gone]
     size = ledger.held_only_by([*gone, *figures]).size - ledger.held_only_by(gone).size

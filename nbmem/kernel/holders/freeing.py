@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from nbmem import frameworks
@@ -11,7 +12,7 @@ from nbmem.frameworks.cublas import workspace_releases
 from nbmem.heap import frames, free_lists
 from nbmem.heap.access_paths import unknown_name
 from nbmem.heap.paths import Marks, size_held
-from nbmem.kernel.holders import listing, shell_caches, walks
+from nbmem.kernel.holders import listing, remote, shell_caches, walks
 from nbmem.kernel.holders.cuts import Cut, Request, plan_cuts
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.unused import find_unused
@@ -92,7 +93,7 @@ def _checked(session: Session, names: Sequence[str]) -> list[str]:
 
 
 def _forecast(session: Session, request: Request) -> Freed:
-    _, cuts, notes = plan_cuts(session, request)
+    _, cuts, notes, _ = plan_cuts(session, request)
     steps = [FreeStep(name, None, None) for name, _ in _releases()]
     steps += [
         FreeStep(
@@ -101,6 +102,7 @@ def _forecast(session: Session, request: Request) -> Freed:
             cut.forecast.gpu,
             cut.cost,
             estimated=bool(cut.forecast.native),
+            cluster=cut.forecast.cluster,
         )
         for cut in cuts
     ]
@@ -112,9 +114,15 @@ def _cut_holders(session: Session, request: Request, steps: list[FreeStep], fall
     marks = {
         n: walks.take_marks(session, n, _MARKING_SECONDS / len(names), own_only=True) for n in names
     }
-    ledger, cuts, spared = plan_cuts(session, request)
+    ledger, cuts, spared, gone = plan_cuts(session, request)
+    expected, on_cluster = ledger.held_only_by(gone).cluster, 0
+    watch = session.clusters if expected else None
+    stored = remote.stored(watch) if watch else 0
     backend.trim_heap()  # what the walk itself took must not pass for the first cut's
     steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
+    if watch:
+        on_cluster = remote.release(watch, ledger.remote_held_only_by(gone), stored, expected)
+        steps.append(FreeStep("Their results and caches", 0, 0, cluster=on_cluster))
     if cuts:
         fall = _Level(*map(sum, zip(fall, start.above(_level(session)), strict=True)))
         ledger = walks.take_ledger(session, COMMAND_SECONDS, libraries=False, with_finalizers=True)
@@ -124,7 +132,8 @@ def _cut_holders(session: Session, request: Request, steps: list[FreeStep], fall
     if summary.notes:  # they may blame native code for what a library's global holds
         summary = listing.top(session)
     left, notes = _largest(summary), (*spared, *summary.notes, *_pool_notes(fall))
-    return Freed(fall.ram, fall.gpu, tuple(steps), findings=findings, remaining=left, notes=notes)
+    freed = Freed(fall.ram, fall.gpu, tuple(steps), findings=findings, remaining=left, notes=notes)
+    return replace(freed, cluster=on_cluster)
 
 
 def _releases(only: Part | None = None) -> list[Release]:
@@ -186,7 +195,7 @@ def _still_held(session: Session, deleted: dict[str, Marks], fall: _Level) -> It
 
 
 def _largest(summary: Sequence[Holder]) -> tuple[Holder, ...]:
-    return tuple(holder for holder in summary[:_REMAINING] if holder.ram + holder.gpu >= 10 * MIB)
+    return tuple(holder for holder in summary[:_REMAINING] if holder.size >= 10 * MIB)
 
 
 def _pool_notes(fall: _Level) -> list[str]:

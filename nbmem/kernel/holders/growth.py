@@ -17,7 +17,7 @@ _NOISE = 16 * MIB
 
 
 class Level(NamedTuple):
-    """The process at one moment, without what imports took."""
+    """The process at one moment, without what imports took and what Dask keeps in it."""
 
     committed: int
     in_use: int
@@ -50,12 +50,12 @@ def read_level(session: Session) -> Level | None:
     """None where malloc does not tell: a cache could not then be told from data."""
     if (allocators := free_lists.read_allocators()) is None:
         return None
-    imports = session.meter.imports
+    known = session.meter.imports + (session.clusters.in_kernel() if session.clusters else 0)
     pooled = sum(pool.reserved or 0 for pool in session.meter.read_pools())
     has_pools = not sys.modules.keys().isdisjoint(_UNCOUNTED_POOLS)
     return Level(
-        committed=session.memory().committed - imports,
-        in_use=allocators.in_use - imports,
+        committed=session.memory().committed - known,
+        in_use=allocators.in_use - known,
         free=allocators.free,
         has_other_pools=has_pools or free_lists.in_arrow_pool() >= _NOISE,
         gpu_overhead=sum(card.process or 0 for card in session.cards()) - pooled,

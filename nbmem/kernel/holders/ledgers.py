@@ -8,7 +8,7 @@ from nbmem.heap.ledger import Account, HolderLedger
 from nbmem.heap.outline import outline
 from nbmem.heap.retention import Recogniser, is_of
 from nbmem.heap.walk import Node, Walk
-from nbmem.kernel.holders import lazy_frames, shell_caches, workers
+from nbmem.kernel.holders import lazy_frames, remote, shell_caches, workers
 from nbmem.kernel.holders.estimates import estimates_of
 from nbmem.kernel.session import Session
 from nbmem.model.sizes import MIB
@@ -18,8 +18,11 @@ _EXPLAINED = 8
 _WORTH_EXPLAINING = 10 * MIB
 
 
-def attach_unseen(session: Session, walk: Walk) -> None:
+def attach_unseen(session: Session, walk: Walk, asks_clusters: bool = True) -> None:
     """Adds what the objects themselves do not show."""
+    if session.clusters and asks_clusters:
+        with FaultBoundary("asking a cluster"):
+            remote.attach_sizes(session.clusters, walk)
     with FaultBoundary("reading a lazy frame"):
         lazy_frames.attach_frames(walk, shell_caches.inputs(session.shell))
     estimates_of(session).attach(walk)

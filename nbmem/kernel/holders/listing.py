@@ -32,10 +32,10 @@ def top(session: Session) -> Holders:
 
 def summarise(session: Session, ledger: HolderLedger) -> Holders:
     holders = record_ledger(session, ledger, len(ledger.accounts), with_mapped=True)
-    gpus = session.status().gpus
+    status = session.status()
     facts = _ram_facts(session, ledger)
     divisions, notes = [reconciliation.divide_ram(facts)], reconciliation.ram_notes(facts)
-    for gpu in gpus:
+    for gpu in status.gpus:
         parts = [(h.kind, p.size) for h in holders for p in h.gpus if p.index == gpu.index]
         named = sum(size for kind, size in parts if kind == "variable")
         if division := reconciliation.divide_gpu(
@@ -43,6 +43,10 @@ def summarise(session: Session, ledger: HolderLedger) -> Holders:
         ):
             divisions.append(division)
             notes += reconciliation.gpu_notes(gpu, frameworks.preallocators())
+    for cluster in status.clusters:
+        named = sum(holder.cluster for holder in holders) * (len(status.clusters) == 1)
+        divisions += filter(None, [reconciliation.divide_cluster(cluster)])
+        notes += reconciliation.cluster_notes(cluster, named)
     hidden = [a for a in ledger.accounts if a.kind in ("output", "traceback")]
     idle = ledger.held_only_by(
         a for a in hidden if a.kind == "traceback" or not ledger.finalizer_run_by(a, hidden)
@@ -80,7 +84,7 @@ def record_ledger(
     if ledger.is_cut_short and _owned(earlier).size > _owned(ledger.accounts).size:
         state.republish()
     else:
-        state.publish(h for h in holders[:_PUBLISHED] if h.ram + h.gpu >= MIB)
+        state.publish(h for h in holders[:_PUBLISHED] if h.size >= MIB)
     return holders
 
 
@@ -157,6 +161,7 @@ def _ram_facts(session: Session, ledger: HolderLedger) -> RamFacts:
         hidden=_owned(a for a in ledger.accounts if a.kind != "variable").ram,
         mapped=mapped,
         workers=session.meter.workers(),
+        in_dask=session.clusters.in_kernel() if session.clusters else 0,
         libraries=memory.mapped_files - mapped + state.interpreter_size + session.meter.imports,
         in_arenas=free_lists.in_python_arenas(),
         in_tensorflow=tensorflow.ram_in_pool(),

@@ -13,7 +13,7 @@ from nbmem.heap.no_trace import leaves_no_trace
 from nbmem.heap.parts import Root
 from nbmem.heap.paths import Marks, Path, Search, mark, paths_to
 from nbmem.heap.walk import Key, Walk
-from nbmem.kernel.holders import ledgers, shell_caches
+from nbmem.kernel.holders import ledgers, remote, shell_caches
 from nbmem.kernel.holders.estimates import estimates_of
 from nbmem.kernel.holders.growth import read_level
 from nbmem.kernel.holders.roots import Roots, closed_figures
@@ -72,6 +72,8 @@ def take_ledger(
         if estimates.settle(level, walk, graph, ledger, usage, session.history.count + bool(after)):
             graph, ledger = ledgers.draw_up(session, walk, finalized, most)
     ledgers.add_reasons(walk, graph, ledger)
+    if session.clusters:
+        remote.add_unowned(session, session.clusters, ledger)
     return ledger
 
 
@@ -85,7 +87,7 @@ def take_marks(session: Session, path: str, seconds: float, *, own_only: bool = 
         walk.add([Root(path, "variable", value)], walk.clock() + allowed * _WALKING_SHARE)
         if not (walk.is_cut_short or walk.was_thinned):
             break
-    ledgers.attach_unseen(session, walk)
+    ledgers.attach_unseen(session, walk, asks_clusters=not own_only)
     return mark(walk, own_only=own_only)
 
 
@@ -174,7 +176,8 @@ class HolderMaker:
             kind=account.kind,
             ram=self._ram(account.owned) + account.in_workers,
             gpu=account.owned.gpu,
-            frees=self._ram(account.alone) + account.alone.gpu,
+            frees=self._ram(account.alone) + account.alone.gpu + account.alone.cluster,
+            cluster=account.owned.cluster,
             description=account.description,
             items=account.items,
             execution_count=account.execution_count or made_in,
@@ -202,7 +205,8 @@ class HolderMaker:
             kind=path.root.kind,
             ram=self._ram(path.holds),
             gpu=path.holds.gpu,
-            frees=self._ram(path.alone) + path.alone.gpu,
+            frees=self._ram(path.alone) + path.alone.gpu + path.alone.cluster,
+            cluster=path.holds.cluster,
             description=path.description,
             items=path.items,
             execution_count=path.root.execution_count or made_in,

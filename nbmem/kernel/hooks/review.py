@@ -14,6 +14,7 @@ from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.hooks.forecasts import Forecasts
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord, RawRecord, build_record
+from nbmem.model.clusters import ClusterUse
 from nbmem.model.findings import Finding
 from nbmem.model.guard import Alarm
 from nbmem.model.sizes import MIB
@@ -98,15 +99,19 @@ class Review:
         return True
 
     def conclude(
-        self, raw: RawRecord, error: BaseException | None, memwatch: CellReport | None
+        self,
+        raw: RawRecord,
+        clusters: tuple[ClusterUse, ...],
+        error: BaseException | None,
+        memwatch: CellReport | None,
     ) -> CellRecord:
-        record = build_record(raw)
+        record = replace(build_record(raw), clusters=clusters)
         flags: tuple[Finding, ...] = ()
         alarm, explanation, self._blamed = self._guard.take_alarm(), None, None
         if error is not None:
             self._holders.note_error(record.execution_count)
         with _FLAGGING:
-            flags = self._flags(record, self._has_moved(raw))
+            flags = self._flags(record, self._has_moved(raw) or any(map(_has_risen, clusters)))
         with _WALKING:
             flags += self._still_held(record)
         if error is not None:
@@ -230,7 +235,7 @@ class Review:
         with _EXPLAINING:
             from nbmem.kernel.oom import explaining
 
-            if explaining.is_memory_error(error):
+            if self._session.clusters or explaining.is_memory_error(error):
                 refused = alarm.requested if alarm else None
                 explanation = explaining.explain_error(self._session, error, record, refused)
         # The watchdog's clamp fails an allocation without the kernel raising anything.
@@ -269,6 +274,10 @@ class Review:
         if not explanation and self._session.settings.show_flags:
             output.show_flags(self._session, flags)
         return record
+
+
+def _has_risen(use: ClusterUse) -> bool:
+    return max(use.kept or 0, (use.peak or 0) - (use.before or 0)) >= MIB
 
 
 def _extend(streak: _Streak, record: CellRecord, workers: tuple[int, int], reruns: int) -> _Streak:

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from nbmem.kernel.keep.rescuer import Rescuer
 from nbmem.kernel.measuring.meter import Span
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellFields, CellRecord, RawRecord
+from nbmem.model.clusters import Cluster
 from nbmem.watchdog import protocol
 from nbmem.watchdog.launch import Connection
 
@@ -30,6 +32,7 @@ _NOT_WORK = ("%", "#", "import nbmem", "get_ipython()")
 
 _STARTING = FaultBoundary("starting to measure a cell")
 _ENDING = FaultBoundary("measuring a cell")
+_ASKING = FaultBoundary("asking a cluster")
 _IMPORTING = FaultBoundary("measuring an import")
 
 active: "Tracker | None" = None
@@ -104,6 +107,8 @@ class Tracker:
         self._shell.events.unregister("post_run_cell", self._after)
         self._imports.remove()
         self._forecasts.stop()
+        if self._session.clusters:
+            self._session.clusters.stop()
         if open_cell := self.open_cell:
             self._session.meter.discard(open_cell.span)
             if open_cell.memwatch:
@@ -148,6 +153,8 @@ class Tracker:
             cell = count, front_end.cell_id(self._shell, info), source, time.time()
             if self._review.retry:
                 self._review.prepare_retry(cell[1], source)
+            if self._session.clusters:
+                self._session.clusters.begin_cell()
             span = self._session.meter.begin()
             self.open_cell = OpenCell(cell, source, span, id(vars(sys).get("last_value")))
             self.guard.arm(_shortened(cell, protocol.MAX_SOURCE), source, span)
@@ -178,16 +185,22 @@ class Tracker:
             memwatch.stop()
         stored: RawRecord | CellRecord | None = None
         try:
+            readings: Sequence[Cluster] = ()
+            watch = session.find_clusters()
+            if watch:
+                with _ASKING:
+                    readings = watch.end_cell()
             measured = session.meter.end(cell.span, timeline=bool(memwatch))
             raw: RawRecord = cell.fields, "ok" if error is None else "error", measured
-            if error is None and not memwatch and self._review.is_uneventful(raw):
+            if error is None and not memwatch and not readings and self._review.is_uneventful(raw):
                 session.history.add(raw, session.settings.history_size)
                 stored = _shortened(cell.fields, protocol.MAX_FINISHED_SOURCE), "ok", measured
                 if session.button_words and session.button_words.search(cell.source):
                     session.expire_buttons(cell.source)
             else:
                 session.expire_buttons(cell.source)
-                record = self._review.conclude(raw, error, memwatch)
+                uses = watch.uses(readings) if watch else ()
+                record = self._review.conclude(raw, uses, error, memwatch)
                 session.history.add(record, session.settings.history_size)
                 source = record.source[: protocol.MAX_FINISHED_SOURCE]
                 stored = replace(record, source=source, timeline=())
@@ -200,6 +213,8 @@ class Tracker:
     def _on_connection(self, connection: Connection | None) -> None:
         self._session.meter.on_new_watchdog()
         self.guard.on_new_watchdog(connection)
+        if self._session.clusters:
+            self._session.clusters.on_new_watchdog()
         if connection:
             connection.events.send(self._rescuer.message())
 
@@ -213,6 +228,7 @@ class Tracker:
             taken = self._session.memory().committed - self._size_before_import
             self._session.meter.imports += max(0, taken)
             self.guard.on_import(is_running=False)
+            self._session.find_clusters()  # for the cell that goes on to make one
 
 
 def _shortened(cell: CellFields, length: int) -> CellFields:

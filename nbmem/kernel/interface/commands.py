@@ -26,7 +26,7 @@ def run(session: Session, line: str, body: str | None) -> None:
     if isinstance(result, str):
         output.say(session, result)
     elif args.command == "top" and isinstance(result, Holders):
-        large = [holder for holder in result[:_OFFERED] if holder.ram + holder.gpu >= 10 * MIB]
+        large = [holder for holder in result[:_OFFERED] if holder.size >= 10 * MIB]
         output.show(session, _with_keeping(session, result), remedies=release_remedies(large))
     elif result is not None:
         output.show(session, result)

@@ -75,6 +75,10 @@ class SpanMeter:
         """What they added when the watchdog last told."""
         return self._link.latest.workers if self._link.latest else 0
 
+    def in_clusters(self) -> int:
+        """Like `workers`, for the child processes that belong to a cluster."""
+        return self._link.latest.in_clusters if self._link.latest else 0
+
     def restart_peak(self) -> bool:
         """Start a new high-water mark, without losing the old one for the spans that are open."""
         if not self._settings.exact_peaks:

@@ -53,6 +53,12 @@ class _Editor:
             written = " ".join("; ".join(parts).split())
             return replace(remedy, text=f"{draft.text} Where it is defined, write `{written}`.")
         cells = {item.statement.cell for item in found}
+        if draft.is_for_a_restart:
+            source = program.cells[count := found[0].statement.cell]
+            replaces, code = text_places.as_one(
+                source, [text_places.trimmed(source, found[0].change)]
+            )
+            return replace(remedy, code=code, replaces=replaces, in_cell=count)
         cell = program.failed if program.failed in cells else None
         is_local = len(cells) == 1 and any(item.edit.new for item in found)
         if is_local and self._may_rerun(next(iter(cells)), _read_in("\n".join(lines))):

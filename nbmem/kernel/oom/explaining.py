@@ -28,7 +28,13 @@ def explain_error(
     session: Session, error: BaseException, record: CellRecord | None, refused: int | None = None
 ) -> Explanation | None:
     """`refused` is the size that the guard refused, which Python's own `MemoryError` omits."""
-    explanation = _diagnose(session, error, record, refused)
+    explanation = None
+    if session.find_clusters():
+        from nbmem.kernel.oom import clusters
+
+        explanation = clusters.explain(session, error, record)
+    if explanation is None and is_memory_error(error):
+        explanation = _diagnose(session, error, record, refused)
     last = session.last_explanation
     if explanation and record and last and _is_rerun(session, record, last):
         return as_repeat(explanation, last)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from nbmem.diagnosis.oom.host import HostFacts, explain_ram
 from nbmem.diagnosis.releases import with_keeping
 from nbmem.faults import FaultBoundary
+from nbmem.kernel.oom.clusters import too_large_to_fetch
 from nbmem.kernel.oom.edits import with_edits
 from nbmem.kernel.oom.failing_code import FailingCode
 from nbmem.kernel.oom.inventory import Inventory
@@ -24,11 +25,14 @@ def explain(
 ) -> Explanation:
     ram, address_limit = session.status().ram, read_address_limit(ROOT)
     inventory = Inventory(session, error, RAM)
+    statement = code.statement_at(code.user_sites[-1] if code.user_sites else None)
+    room = ram.available + inventory.held_by_error.ram
     facts = HostFacts(
         message=message,
         ram=ram,
         address_room=max(0, address_limit - session.memory().virtual) if address_limit else None,
-        statement=code.statement_at(code.user_sites[-1] if code.user_sites else None),
+        statement=statement,
+        fetching=too_large_to_fetch(code, statement, room),
         merge=read_merge(code, ram.available),
         idle=inventory.idle(names_in_use(code, session.shell)),
         largest=[holder for holder, _ in inventory.largest()],
@@ -41,6 +45,6 @@ def explain(
     idle = sum(part.size for part in facts.idle if part.sort in ("variables", "models"))
     if needed := max(facts.shortfall or 0, idle * 4 // 5):
         with FaultBoundary("looking for what could be parked"):
-            keeping = inventory.keeping(needed, ram.available + facts.held_by_error)
+            keeping = inventory.keeping(needed, room)
             explanation = replace(explanation, findings=with_keeping(explanation.findings, keeping))
     return with_edits(explanation, code, program, inventory, ram.limit)

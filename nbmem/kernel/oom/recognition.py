@@ -79,7 +79,8 @@ def _type_names(link: BaseException) -> set[str]:
 
 
 def _text(link: BaseException) -> str:
-    if module_of(type(link)) == "__main__":  # its `__str__` is the user's code
+    """The user's `__str__` is their code, and Py4J's calls a JVM that may be dead."""
+    if module_of(type(link)).partition(".")[0] in ("__main__", "py4j", "pyspark"):
         return " ".join(part for part in built_in(link, "args") if type(part) is str)
     return str(link)[:_LONGEST_TEXT]
 

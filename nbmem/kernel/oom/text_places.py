@@ -51,6 +51,19 @@ def change_at(place: Place, source: str, new: str) -> Change | None:
     return Change(start, end, new.replace("\n", "\n" + indent))
 
 
+def trimmed(source: str, change: Change) -> Change:
+    """Leaves out the lines at either end that stay as they are."""
+    start, end, text = change
+    old, new = source[start:end].split("\n"), text.split("\n")
+    while old[1:] and new[1:] and old[0] == new[0]:
+        start += len(old.pop(0)) + 1
+        del new[0]
+    while old[1:] and new[1:] and old[-1] == new[-1]:
+        end -= len(old.pop()) + 1
+        del new[-1]
+    return Change(start, end, "\n".join(new))
+
+
 def applied(source: str, changes: Sequence[Change], start: int, end: int) -> str:
     """Returns that part of the source, changed."""
     parts = []

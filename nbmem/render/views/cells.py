@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nbmem.model.cells import CellRecord, GpuUse, History
+from nbmem.model.clusters import ClusterUse
 from nbmem.model.findings import Finding
 from nbmem.model.sizes import MIB, format_change, format_seconds, format_size
 from nbmem.render.blocks import (
@@ -43,6 +44,7 @@ def report(record: CellRecord, flags: Sequence[Finding], notes: Sequence[str] = 
         blocks.append(Prose(f"With workers: peak {format_size(record.tree_peak)} (sampled)"))
     gpus = [gpu for gpu in record.gpus if gpu.peak]
     blocks += [Prose(_gpu_summary(gpu)) for gpu in gpus]
+    blocks += [Prose(_cluster_summary(use)) for use in record.clusters]
     blocks += line_blocks(record)
     if record.timeline and not record.lines:
         end = format_seconds(record.seconds)
@@ -84,6 +86,17 @@ def _gpu_summary(gpu: GpuUse) -> str:
     return f"GPU {gpu.index} {_change(gpu.growth)}, peak {peak}; {format_size(gpu.after)} now"
 
 
+def _cluster_summary(use: ClusterUse) -> str:
+    name = f"{use.kind.title()} cluster"
+    if use.after is None:
+        return f"{name}: no answer"
+    change = "" if use.before is None else f" {_change(use.after - use.before)}"
+    worker = use.fullest
+    fullest = f"; its fullest worker reached {worker.share:.0%}" if worker and worker.limit else ""
+    peak = _peak(use.peak, use.before, is_exact=False)
+    return f"{name}{change}, peak {peak}; {format_size(use.after)} now{fullest}"
+
+
 def _gpu_points(record: CellRecord) -> list[tuple[float, int]]:
     before = sum(gpu.before or 0 for gpu in record.gpus)
     after = sum(gpu.after or 0 for gpu in record.gpus)
@@ -116,6 +129,12 @@ def cell_charts(records: Sequence[CellRecord]) -> list[Columns]:
     charts = [Columns("RAM after each cell, and its peak", ram)]
     if any(column.peak for column in gpu):
         charts.append(Columns("GPU after each cell, and its peak", gpu, "overhead"))
+    if any(record.clusters for record in recent):
+        columns = [
+            ChartColumn(label(r), sum(c.after or 0 for c in r.clusters), cluster_peak(r))
+            for r in recent
+        ]
+        charts.append(Columns("The cluster after each cell, and its peak", columns, "workers"))
     return charts
 
 
@@ -127,12 +146,16 @@ def gpu_peak(record: CellRecord) -> int:
     return sum(gpu.peak or 0 for gpu in record.gpus)
 
 
+def cluster_peak(record: CellRecord) -> int:
+    return sum(use.peak or 0 for use in record.clusters)
+
+
 def most_telling(records: Sequence[CellRecord], count: int) -> list[CellRecord]:
     def movement(position: int) -> tuple[int, int]:
         record = records[position]
         ram = record.ram_peak - min(record.ram.before, record.ram.after)
         gpu = sum((g.peak or 0) - min(g.before or 0, g.after or 0) for g in record.gpus)
-        return (ram + gpu) // MIB, position
+        return (ram + gpu + sum(abs(use.kept or 0) for use in record.clusters)) // MIB, position
 
     return [records[i] for i in sorted(sorted(range(len(records)), key=movement)[-count:])]
 
@@ -143,7 +166,9 @@ def _table(records: Sequence[CellRecord]) -> Table:
     columns = [">Cell", "", ">Time", ">RAM kept", ">Peak", ">With workers"]
     for index in indices:
         columns += [f">GPU {index} kept", ">Peak"]
-    return Table([*columns, ""], [_row(record, largest, indices) for record in records])
+    return Table(
+        [*columns, ">Cluster kept", ""], [_row(record, largest, indices) for record in records]
+    )
 
 
 def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> Row:
@@ -163,5 +188,7 @@ def _row(record: CellRecord, largest: int, indices: Sequence[int]) -> Row:
             if gpu
             else ["", ""]
         )
+    kept = [use.kept for use in record.clusters if use.kept is not None]
+    row.append(format_change(sum(kept)) if kept else "")
     notes = ["error"] * (record.status == "error") + [finding.code for finding in record.findings]
     return [*row, ", ".join(list(dict.fromkeys(notes))[:3])]

@@ -16,13 +16,14 @@ def view(freed: Freed) -> Card:
             step.name,
             "~" * step.estimated + _size(step.ram),
             _size(step.gpu) if has_gpu else "",
+            format_size(step.cluster) if step.cluster else "",
             _remark(step),
         ]
         for step in freed.steps
-        if step.ram is None or max(step.ram, step.gpu or 0) >= MIB or _remark(step)
+        if step.ram is None or max(step.ram, step.gpu or 0, step.cluster) >= MIB or _remark(step)
     ]
     blocks: list[Block] = [_heading(freed)]
-    blocks += [Table(["Step", ">RAM", ">GPU", "Cost"], rows)] if rows else []
+    blocks += [Table(["Step", ">RAM", ">GPU", ">Cluster", "Cost"], rows)] if rows else []
     for finding in freed.findings:
         blocks += finding_blocks(finding)
     if freed.remaining:
@@ -41,11 +42,11 @@ def _heading(freed: Freed) -> Heading:
         return Heading("Every large variable may still be in use")
     if freed.dry_run:
         ram, gpu = _total(s.ram for s in freed.steps), _total(s.gpu for s in freed.steps)
-        forecast = _amounts(ram, gpu)
+        forecast = _amounts(ram, gpu, _total(step.cluster for step in freed.steps))
         bound = "an estimated" if any(step.estimated for step in freed.steps) else "at least"
         title = f"Would return {bound} {forecast}" if forecast else "Would release only caches"
         return Heading(title, "dry run: nothing was changed")
-    amounts = _amounts(freed.ram, freed.gpu)
+    amounts = _amounts(freed.ram, freed.gpu, freed.cluster)
     return Heading(f"Returned {amounts}" if amounts else "There was nothing to return")
 
 
@@ -53,8 +54,8 @@ def _total(sizes: Iterable[int | None]) -> int:
     return sum(filter(None, sizes))
 
 
-def _amounts(ram: int, gpu: int) -> str:
-    sizes = [(ram, "RAM"), (gpu, "GPU memory")]
+def _amounts(ram: int, gpu: int, cluster: int) -> str:
+    sizes = [(ram, "RAM"), (gpu, "GPU memory"), (cluster, "the cluster's memory")]
     return " and ".join(f"{format_size(size)} of {what}" for size, what in sizes if size >= MIB)
 
 

@@ -22,7 +22,7 @@ def view(value: Holders | Holder) -> Card:
         blocks.append(holder_table(shown))
     remarks = []
     if rest := len(value) - len(shown):
-        size = sum(h.ram + h.gpu for h in value) - sum(h.ram + h.gpu for h in shown)
+        size = sum(h.size for h in value) - sum(h.size for h in shown)
         remarks.append(f"{rest:,} more" + (f", with {format_size(size)}." if size else "."))
     if any(holder.estimated and not holder.at_least for holder in shown):
         sources = (
@@ -50,7 +50,7 @@ def _worth_showing(holders: Holders) -> list[Holder]:
     weighty = [
         holder
         for holder in holders
-        if holder.ram + holder.gpu + holder.not_resident >= MIB
+        if holder.size + holder.not_resident >= MIB
         or holder.size_unknown
         or (holder.shared >= MIB and holder.kind != "traceback" and holder.family in _ALIASED)
     ]
@@ -59,10 +59,10 @@ def _worth_showing(holders: Holders) -> list[Holder]:
 
 def holder_table(holders: Sequence[Holder]) -> Table:
     indices = sorted({part.index for holder in holders for part in holder.gpus})
-    largest = max(1, *(max(holder.ram, holder.gpu) for holder in holders))
+    largest = max(1, *(max(holder.ram, holder.gpu, holder.cluster) for holder in holders))
 
     def meter(holder: Holder, size: int) -> TableCell:
-        if size < MIB <= holder.ram + holder.gpu + holder.shared + holder.not_resident:
+        if size < MIB <= holder.size + holder.shared + holder.not_resident:
             return ""
         role: Role = "own" if holder.kind == "variable" else "hidden"
         return MeterCell(_size(holder, size), size / largest, role) if size else ""
@@ -72,8 +72,9 @@ def holder_table(holders: Sequence[Holder]) -> Table:
             as_label(_shortened(holder.name)),
             meter(holder, holder.ram),
             *(meter(holder, sum(g.size for g in holder.gpus if g.index == i)) for i in indices),
+            meter(holder, holder.cluster),
             _size(holder, holder.frees)
-            if holder.frees * 100 > holder.ram + holder.gpu + holder.shared
+            if holder.frees * 100 > holder.size + holder.shared
             else "0",
             _what(holder),
             "" if holder.execution_count is None else str(holder.execution_count),
@@ -81,7 +82,7 @@ def holder_table(holders: Sequence[Holder]) -> Table:
         for holder in holders
     ]
     gpus = [f">GPU {index}" for index in indices]
-    return Table(["Holder", ">RAM", *gpus, ">Frees", "What", ">Cell"], rows)
+    return Table(["Holder", ">RAM", *gpus, ">Cluster", ">Frees", "What", ">Cell"], rows)
 
 
 def _size(holder: Holder, size: int) -> str:
@@ -98,9 +99,7 @@ def _what(holder: Holder) -> str:
     parts = [holder.description, holder.reason or (holder.inside and f"mostly `{holder.inside}`")]
     if holder.mapped >= MIB:
         parts.append(f"{format_size(holder.mapped)} is a mapped file, which the OS can drop")
-    is_telling = holder.kind != "traceback" and holder.shared >= max(
-        MIB, (holder.ram + holder.gpu) / 2
-    )
+    is_telling = holder.kind != "traceback" and holder.shared >= max(MIB, (holder.size) / 2)
     if is_telling and holder.shared_with:
         parts.append(f"shares {format_size(holder.shared)} with {as_label(holder.shared_with)}")
     if holder.not_resident >= MIB:

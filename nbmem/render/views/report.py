@@ -42,6 +42,8 @@ def key_figures(report: Report) -> list[Figure]:
     figures = [Figure("Peak RAM", format_size(highest.ram_peak), _where(highest))]
     if cells.gpu_peak(highest := max(records, key=cells.gpu_peak)):
         figures.append(Figure("Peak GPU", format_size(cells.gpu_peak(highest)), _where(highest)))
+    if peak := cells.cluster_peak(highest := max(records, key=cells.cluster_peak)):
+        figures.append(Figure("Peak on the cluster", format_size(peak), _where(highest)))
     if status := report.status:
         limit = f"of {format_size(status.ram.limit)}"
         figures.append(Figure("RAM at the end", format_size(status.ram.tree), limit))

@@ -1,0 +1,10 @@
+"""Dask's and Spark's handles to remote data, and the connections that are no holders at all."""
+
+from nbmem.heap.parts import TypeReader
+
+_CONNECTIONS = ("Client", "Cluster", "Server", "SparkSession", "SparkContext", "JavaObject")
+
+READERS = {
+    **dict.fromkeys(["Future", "DataFrame", "RDD"], TypeReader(family="object", is_remote=True)),
+    **dict.fromkeys(_CONNECTIONS, TypeReader(family="object", is_closed=True)),
+}

@@ -11,9 +11,12 @@ from typing import Any
 from nbmem.log_parsers import (
     arrays,
     cuda,
+    data_engines,
     engines,
+    front_ends,
     gpu_readings,
     host_readings,
+    language_models,
     oom_killer,
     opencl,
     pytorch,
@@ -26,6 +29,7 @@ from nbmem.log_parsers import (
 from nbmem.log_parsers.cleaning import clean
 from nbmem.log_parsers.excerpts import excerpt
 from nbmem.log_parsers.signs import Event, LogParser, Weight, best_informed
+from nbmem.log_parsers.surroundings import with_surroundings
 from nbmem.log_parsers.wording import Text
 from nbmem.model.machine import Machine, Unified
 from nbmem.model.message import Message
@@ -36,6 +40,9 @@ _PARSERS: tuple[LogParser, ...] = (
     *xla.PARSERS,
     *cuda.PARSERS,
     *engines.PARSERS,
+    *language_models.PARSERS,
+    *data_engines.PARSERS,
+    *front_ends.PARSERS,
     *opencl.PARSERS,
     *arrays.PARSERS,
     *runtimes.PARSERS,
@@ -60,14 +67,22 @@ def read(source: str | Iterable[str]) -> Message:
     weight = max(event.weight for event in events)
     strongest = [event for event in events if event.weight == weight]
     kind = max(strongest, key=lambda event: event.position).message.kind
+    # Of remarks, a reason for a death says more than that there was one, and that than a warning.
+    strongest = [e for e in strongest if _rank(e) == max(map(_rank, strongest))]
     main = best_informed([event for event in strongest if event.message.kind == kind]).message
     others = {e.message.kind: e.message for e in events if e.weight == Weight.LIBRARY}
     return replace(
-        main,
+        with_surroundings(main, kept),
         facts=_with_related_facts(main, events),
         machine=_combine([event.message.machine for event in events]),
         others=tuple(message for message in others.values() if message.kind != kind),
     )
+
+
+def _rank(event: Event) -> int:
+    vague = ("allocation", "only-a-warning", "silent-death", "kernel-died")
+    topic = event.message.topic
+    return vague.index(topic) if event.message.kind == "none" and topic in vague else len(vague)
 
 
 def _with_related_facts(main: Message, events: Sequence[Event]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Arrays and tables in RAM: NumPy, pandas, Arrow, DuckDB."""
+"""Arrays and tables in RAM: NumPy, pandas, Arrow, OpenCV."""
 
 import math
 import re
@@ -37,13 +37,6 @@ PARSERS = (
     Sign("host_oom", "pyarrow", "<malloc|realloc> of size {requested:n} failed"),
     Sign("host_oom", "pyarrow", "ArrowMemoryError!"),
     Sign("host_oom", "pandas", "Error tokenizing data. C error: out of memory"),
-    Sign(
-        "host_oom",
-        "duckdb",
-        "Out of Memory Error: <failed|could not>",
-        "of size {requested}",
-        topic="pool-limit",
-    ),
     Sign("host_oom", "opencv", "Insufficient memory) Failed to allocate {requested}"),
     Sign("host_oom", "sklearn", "MemoryError: could not allocate {requested}"),
 )

@@ -15,6 +15,7 @@ _COLOUR = re.compile(
     r"|\[\d{1,3}(?:;\d{1,3}){0,12}m"
 )
 _BACKSLASHED = re.compile(r"\\{1,4}(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt])|([^\w\s\\]|_))")
+_CONTINUED = re.compile(r"\\\r?\n(?:> )?")  # as Emacs and some terminals wrap a line
 _MARKUP = re.compile(
     r"\*+|`+|</?(?:b|i|em|strong|code|pre|span|font)\b[^<>\n]{0,200}>"
     r"|[\u00ad\u200b-\u200f\u2060\ufeff\u2500-\u257f]|Â(?=\xa0)"
@@ -39,7 +40,7 @@ _PREFIX_PARTS = (
     rf"[A-Z][a-z][a-z] \d\d? {_CLOCK} \S{{1,64}} \S{{1,64}}:(?= |$)",  # syslog
     rf"{_DATE}?{_CLOCK}:?(?: std(?:out|err) [FP])?",
     rf"(?:{_LOGGER} [-|] )?{_LEVEL}(?::{_LOGGER}:| {_LOGGER}(?::| -)(?= )|:)?",
-    r"\[(?![\d ]+\] \d+ \d|[\d ,]+\] and|\w+Error\])"
+    r"\[(?![\d ]+\] \d+ \d|[\d ,]+\] and|\w+Error\]|WinError|CUDA\])"
     r"[^\[\]\n]{1,80}\](?::|<std(?:out|err)>:|(?= |$))",
     r"\([^()\n]{0,60}pid=\d+[^()\n]{0,40}\)",  # Ray, vLLM
     r"\d{1,4}:(?= )",  # srun --label
@@ -62,7 +63,8 @@ _PADDING = " " * 60
 
 def clean(text: str) -> str:
     """The words as the program wrote them, one space or one line break apart."""
-    text = _BACKSLASHED.sub(_unescaped, _COLOUR.sub("", text.translate(_WINDOWS_1252)))
+    text = _CONTINUED.sub("", _COLOUR.sub("", text.translate(_WINDOWS_1252)))
+    text = _BACKSLASHED.sub(_unescaped, text)
     text = _MARKUP.sub("", _LINE_BREAK.sub("\n", text))
     text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
     text = unicodedata.normalize("NFKC", text).translate(_PLAIN)

@@ -1,4 +1,4 @@
-"""CUDA's own codes, which any library may pass on, and NCCL, RMM, CuPy and XGBoost above them."""
+"""CUDA's own codes, which any library may pass on, and NCCL, RMM and CuPy above them."""
 
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,12 @@ def _from_the_driver(message: Message, scene: Scene) -> Message:
 
 def _cupy(message: Message, scene: Scene) -> Message:
     return replace(message, topic="pool-limit") if "allowed" in message.facts else message
+
+
+def _for_want_of_memory(message: Message, scene: Scene) -> Message | None:
+    """NCCL says that it failed to allocate after any error of CUDA's, whatever that was."""
+    is_told = scene.mentions("cudafailure", "invalidargument")
+    return None if is_told and not scene.mentions("outofmemory") else message
 
 
 def _in_dev_shm(message: Message, scene: Scene) -> Message | None:
@@ -62,8 +68,19 @@ _DRIVER = (
 )
 
 _NCCL = (
-    _gpu("nccl", "Failed to CUDA <calloc|malloc> <async |>{requested}", topic="outside-allocator"),
-    Sign("host_oom", "nccl", "Failed to CUDA host alloc {requested}", topic="pinned"),
+    _gpu(
+        "nccl",
+        "Failed to CUDA <calloc|malloc> <async |>{requested}",
+        topic="outside-allocator",
+        refine=_for_want_of_memory,
+    ),
+    Sign(
+        "host_oom",
+        "nccl",
+        "Failed to CUDA host alloc {requested}",
+        topic="pinned",
+        refine=_for_want_of_memory,
+    ),
     Sign(
         "shm_exhausted",
         "nccl",
@@ -87,14 +104,6 @@ _LIBRARIES = (
     _gpu("rmm", "Maximum pool size exceeded", "failed to allocate {requested}", topic="pool-limit"),
     _gpu("rmm", "out_of_memory: <CUDA error|RMM failure>", "failed to allocate {requested}"),
     _gpu("rmm", "RMM_ERROR_OUT_OF_MEMORY"),
-    _gpu(
-        "xgboost",
-        "Memory allocation error on worker {worker:n}",
-        "Free memory: {free:bytes}",
-        "Requested memory: {requested:bytes}",
-    ),
-    Sign("host_oom", "xgboost", "bad_malloc: Failed to allocate {requested}"),
-    _gpu("llama.cpp", "allocating {requested} on device {device:n}: cudaMalloc failed"),
 )
 
 PARSERS = (*_DRIVER, *_NCCL, *_LIBRARIES)

@@ -1,10 +1,10 @@
-"""Inference engines and older frameworks: vLLM, ONNX Runtime, Paddle, Caffe and Kaldi."""
+"""Other engines and older frameworks: ONNX Runtime, Paddle, Caffe and Kaldi."""
 
 from dataclasses import replace
 from functools import partial
 
-from nbmem.log_parsers.signs import Scene, Sign, Weight
-from nbmem.log_parsers.wording import Wording, to_bytes
+from nbmem.log_parsers.signs import Scene, Sign
+from nbmem.log_parsers.wording import Wording
 from nbmem.model.machine import Machine, Refusal
 from nbmem.model.message import Message
 
@@ -20,47 +20,16 @@ def _with_debug_prints(message: Message, scene: Scene) -> Message:
     return replace(message, machine=Machine(refusal=Refusal(needed, free, total)))
 
 
-def _free_on_startup(message: Message, scene: Scene) -> Message:
-    """`12.83/79.11 GiB` has one unit for both."""
-    free, _, total = scene.words["both"].partition("/")
-    sizes = {"free": to_bytes(free.strip("( \n") + "GiB"), "capacity": to_bytes(total + "GiB")}
-    known = {name: size for name, size in sizes.items() if size is not None}
-    return replace(message, facts=message.facts | known)
-
-
 def _arena(message: Message, scene: Scene) -> Message:
     """The arena serves every provider, and its message does not say which."""
     on_cpu = scene.mentions("cpuexecutionprovider") and not scene.mentions("cuda", "gpu")
     return replace(message, kind="host_oom") if on_cpu else message
 
 
-_vllm = partial(Sign, "gpu_oom", "vllm")
 _onnx = partial(Sign, "gpu_oom", "onnxruntime", refine=_arena)
 _gpu = partial(Sign, "gpu_oom")
 
-_VLLM = (
-    _vllm(
-        "Free memory on device <cuda:{device:n} |xpu:{ordinal:n} |>{both:text} GiB) on startup",
-        "utilization ({share:word}, {requested})",
-        topic="startup-share",
-        refine=_free_on_startup,
-    ),
-    _vllm("out of memory occurred when warming up", weight=Weight.DRIVER),
-    _vllm("No available memory for the cache blocks", topic="kv-cache"),
-    _vllm(
-        "max seq len ({length:n}) is larger than the maximum number of tokens that can be stored",
-        "KV cache ({fits:n})",
-        topic="kv-cache",
-    ),
-    _vllm(
-        "max seq len ({length:n}), ({requested} KV cache is needed",
-        "available KV cache memory ({free})",
-        "maximum model length is {fits:n}",
-        topic="kv-cache",
-    ),
-)
-
-_OTHERS = (
+PARSERS = (
     _onnx("Failed to allocate memory for requested buffer of size {requested:n}"),
     _onnx(
         "Available memory of {left:n} is smaller than requested bytes of {requested:n}",
@@ -81,5 +50,3 @@ _OTHERS = (
         "free:{free}, used:{used}, total:{capacity}",
     ),
 )
-
-PARSERS = (*_VLLM, *_OTHERS)

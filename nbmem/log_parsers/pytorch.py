@@ -48,6 +48,12 @@ def _caching_allocator(message: Message, scene: Scene) -> Message | None:
     return replace(message, facts=facts, extras=extras, processes=processes, backend=backend)
 
 
+def _async_allocator(message: Message, scene: Scene) -> Message:
+    """It prints its fraction also when none is set, as a size that no device has."""
+    is_printed = b"usersuppliedmemoryfraction" in scene.after.letters
+    return replace(message, extras={"prints_fraction": 1}) if is_printed else message
+
+
 def _in_shared_memory(message: Message, scene: Scene) -> Message | None:
     """The same words are used for files on disk, and for too many open files."""
     line = scene.after.letters[:120]
@@ -82,6 +88,7 @@ _GPU = (
         "Device limit: {capacity}",
         "according to CUDA): {free}",
         "memory fraction): {allowed}",
+        refine=_async_allocator,
     ),
     _gpu(
         "MPS backend out of memory",
@@ -91,8 +98,20 @@ _GPU = (
         "Tried to allocate {requested}",
         backend="mps",
     ),
-    _gpu("Error: Invalid buffer size: {requested}", backend="mps"),
-    _gpu("kIOGPUCommandBufferCallbackErrorOutOfMemory", backend="mps"),
+    _gpu("Error: Invalid buffer size: {requested}", topic="buffer-limit", backend="mps"),
+    _gpu("kIOGPUCommandBufferCallbackErrorOutOfMemory", backend="mps", refine=attributed),
+    _gpu(
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED at ... CUDACachingAllocator",
+        topic="unbuilt-message",
+        weight=Weight.DRIVER,
+    ),
+    *(
+        _gpu(wording, topic="no-workspace", weight=Weight.HINT)
+        for wording in (
+            "Unable to find a valid cuDNN algorithm to run convolution",
+            "FIND was unable to find an engine to execute this computation",
+        )
+    ),
     _gpu("<UR_RESULT|PI>_ERROR_OUT_OF_DEVICE_MEMORY", backend="xpu"),
     _gpu("Could not allocate tensor with {requested}. There is not enough"),
     _gpu(

@@ -7,17 +7,20 @@ from nbmem.log_parsers.origins import attributed
 from nbmem.log_parsers.signs import Scene, Sign, Weight
 from nbmem.model.message import Message
 
+_WRAPPERS = (b"xgboosterror", b"onnxruntimeerror", b"lightgbmerror", b"catboosterror")
+
 
 def _bad_alloc(message: Message, scene: Scene) -> Message:
     """A library is named only if it is the one that raised."""
     lead = scene.before.letters[-200:]
-    is_wrapped = b"xgboosterror" in lead or b"onnxruntimeerror" in lead
+    is_wrapped = any(name in lead for name in _WRAPPERS)
     return attributed(message, scene) if is_wrapped else message
 
 
 def _enomem(message: Message, scene: Scene) -> Message | None:
     # The loader's small thread-local area is full, however much RAM is free.
-    if b"instatictls" in scene.after.letters[:40]:
+    # And a model that cannot be locked in RAM runs all the same.
+    if b"instatictls" in scene.after.letters[:40] or b"mlock" in scene.before.letters[-70:]:
         return None
     return message if scene.mentions("errno", "oserror") else replace(message, origin="linux")
 
@@ -25,6 +28,8 @@ def _enomem(message: Message, scene: Scene) -> Message | None:
 def _dev_shm(message: Message, scene: Scene) -> Message | None:
     same_message = scene.before.words[-200:].rpartition("\n")[2] + scene.after.words[:60]
     is_semaphore = b"semlock" in scene.before.letters[-150:]
+    if scene.mentions("couldnotpicklethetask", "memmappingreducer"):
+        return replace(message, origin="joblib")
     return message if "/dev/shm" in same_message or is_semaphore else None
 
 
@@ -38,14 +43,11 @@ PARSERS = (
         weight=Weight.LANGUAGE,
         refine=_enomem,
     ),
-    _commit("python", "The paging file is too small"),
-    _commit("python", "Not enough <memory resources are|storage is> available"),
     Sign("host_oom", "cpp", "std::bad_alloc", weight=Weight.LANGUAGE, refine=_bad_alloc),
     Sign("host_oom", "cpp", "~bad allocation!", weight=Weight.LANGUAGE, refine=_bad_alloc),
     Sign("host_oom", "rust", "memory allocation of {requested} failed"),
     _commit("openblas", "OpenBLAS ... Memory allocation still failed"),
     Sign("host_oom", "r", "cannot allocate vector of size {requested}"),
-    Sign("host_oom", "java", "java.lang.OutOfMemoryError!", topic="pool-limit"),
     Sign(
         "shm_exhausted",
         "python",

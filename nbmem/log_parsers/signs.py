@@ -128,7 +128,8 @@ class Sign:
             if message := self._message(
                 found, text.between(found.start - _REACH, found.start), after
             ):
-                events.append(Event(message, self._weight, found.start))
+                weight = Weight.REMARK if message.kind == "none" else self._weight
+                events.append(Event(message, weight, found.start))
             end, tries = found.start, tries + 1
             if len(events) == _LAST_FEW or tries == 20 * _LAST_FEW:
                 break

@@ -11,6 +11,8 @@ from nbmem.model.sizes import KIB
 _POD_LIMIT = Wording(
     "Limits: <cpu: {cpu:word}|> <ephemeral-storage: {disk:word}|> memory: {allowed:bytes}"
 )
+_USE = Wording("was using {size:bytes}")
+_BARE_REQUEST = Wording("--mem<-per-cpu|-per-gpu|>={size:n}<$| --| #>")
 # Other reasons for a SIGKILL, as their letters.
 _NOT_MEMORY = (
     *("oomkilledfalse", "livenessprobefailed", "failedliveness", "resourceephemeral"),
@@ -46,6 +48,28 @@ def _container(message: Message, scene: Scene) -> Message | None:
     limit = _POD_LIMIT.first(scene.after) or _POD_LIMIT.last(scene.before)
     allowed = limit and to_bytes(limit.words["allowed"], base=1000)
     return replace(message, facts={"allowed": allowed}) if allowed else message
+
+
+def _largest_container(message: Message, scene: Scene) -> Message:
+    uses = [to_bytes(found.words["size"], base=1000) or 0 for found in _USE.find(scene.after)]
+    return replace(message, facts={"process_used": max(uses)}) if uses else message
+
+
+def _with_request(message: Message, scene: Scene) -> Message:
+    """Slurm takes `--mem=32` for megabytes."""
+    if found := _BARE_REQUEST.last(scene.before) or _BARE_REQUEST.first(scene.after):
+        return replace(message, extras={"bare_request": found.figures["size"]})
+    return message
+
+
+def _budget(message: Message, scene: Scene) -> Message:
+    if message.extras.get("percent") == 0:
+        return Message("none", "dask", topic="zero-budget")
+    return message
+
+
+def _crashed(message: Message, scene: Scene) -> Message | None:
+    return None if b"sigkill" in scene.after.letters[:200] else message
 
 
 def _status_137(message: Message, scene: Scene) -> Message | None:
@@ -93,6 +117,15 @@ _pool_kill = partial(Sign, "oom_kill", weight=Weight.LANGUAGE)
 _POOLS = (
     _pool_kill("joblib", "exit codes of the workers are ... SIGKILL(-9)", topic="worker-killed"),
     Sign("none", "joblib", "was unexpectedly terminated", topic="silent-death"),
+    Sign(
+        "none",
+        "joblib",
+        "exit codes of the workers are ... SIG<SEGV|ABRT|BUS|ILL|FPE>",
+        topic="crash",
+        refine=_crashed,
+    ),
+    Sign("none", "python", "<~|{process:n} >Segmentation fault!", topic="crash"),
+    Sign("none", "datasets", "One of the subprocesses has abruptly died", topic="silent-death"),
     _pool_kill("dask", "Worker process {pid:n} was killed by signal 9", topic="sigkill"),
     Sign("none", "dask", "KilledWorker!", topic="silent-death"),
     Sign("none", "python", "process pool was terminated abruptly", topic="silent-death"),
@@ -101,6 +134,7 @@ _POOLS = (
         "dask",
         "<(pid={pid:n}) |>exceeded {percent:n}% memory budget",
         topic="worker-budget",
+        refine=_budget,
     ),
     _dask_warning("Worker is at {percent:n}% memory usage", *_DASK_FIGURES),
     _dask_warning("memory use is high<. This may| but worker>", *_DASK_FIGURES),
@@ -118,14 +152,14 @@ _POOLS = (
 )
 
 _SCHEDULERS = (
-    _job_limit("slurm", "Detected {events:n} oom<-|_>kill event"),
+    _job_limit("slurm", "Detected {events:n} oom<-|_>kill event", refine=_with_request),
     _job_limit("slurm", "<task|tasks> {first:n}<-{last:n}|>: Out Of Memory", refine=_from_srun),
     _job_limit(
         "slurm",
         "exceeded <virtual |>memory limit ({process_used:n} ; {allowed:n}), being killed",
         refine=_kibibytes,
     ),
-    _job_limit("slurm", "Exceeded <job|step> memory limit"),
+    _job_limit("slurm", "Exceeded <job|step> memory limit", refine=_with_request),
     _job_limit("slurm", "State: OUT_OF_MEMORY"),
     _job_limit("slurm", "OUT_OF_ME<MORY|> 0:125"),
     _job_limit("lsf", "TERM_MEMLIMIT"),
@@ -137,15 +171,16 @@ _SCHEDULERS = (
         "oom_kill",
         "kubernetes",
         "The node was low on resource: memory",
-        "was using {process_used:bytes}",
         topic="evicted",
-        refine=_decimal,
+        refine=_largest_container,
     ),
     _container_limit("systemd", "<Failed with result|Result:> oom-kill"),
     _container_limit("systemd", "has been killed by the OOM killer"),
     Sign("oom_kill", "systemd", "systemd-oomd killed", topic="node-threshold"),
-    _container_limit("colab", "session crashed after using all available RAM"),
-    _container_limit("kaggle", "tried to allocate more memory than is available"),
+    Sign(
+        "none", "kubernetes", "nodes are available: ... Insufficient memory", topic="unschedulable"
+    ),
+    Sign("none", "slurm", "Memory specification can not be satisfied", topic="unschedulable"),
 )
 
 _SHELLS = (
@@ -159,7 +194,6 @@ _SHELLS = (
         )
     ),
     _shell_kill("exit<ed with|ed|> <code|status|> 137<{more_digits:n}|>", refine=_status_137),
-    Sign("none", "jupyter", "kernel <appears to have died|died|crashed>", topic="silent-death"),
 )
 
 PARSERS = (*_POOLS, *_SCHEDULERS, *_SHELLS)

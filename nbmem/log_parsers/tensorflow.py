@@ -58,6 +58,11 @@ def _of_tensorflow(message: Message, scene: Scene) -> Message | None:
     return replace(message, facts=op.figures) if op else message
 
 
+def _copying(message: Message, scene: Scene) -> Message:
+    is_constant = b"eagerconst" in scene.after.letters[:200]
+    return replace(message, topic="whole-array") if is_constant else message
+
+
 _WHERE = "device:<GPU:{device:n}|CPU:{cpu:n}>"
 
 _gpu = partial(Sign, "gpu_oom", "tensorflow")
@@ -78,7 +83,10 @@ PARSERS = (
         weight=Weight.DRIVER,
         refine=_bfc_allocator,
     ),
-    _gpu("Failed copying input tensor ... device:GPU:{device:n} ... Dst tensor is not initialized"),
+    _gpu(
+        "Failed copying input tensor ... device:GPU:{device:n} ... Dst tensor is not initialized",
+        refine=_copying,
+    ),
     _gpu("OOM when allocating tensor", weight=Weight.DRIVER),
     _gpu("Dst tensor is not initialized", weight=Weight.DRIVER),
     _gpu("~failed to allocate memory< [Op|$| [[>", weight=Weight.DRIVER, refine=_of_tensorflow),

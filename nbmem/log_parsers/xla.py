@@ -10,6 +10,8 @@ from nbmem.model.message import Message
 def _front_end(message: Message, scene: Scene) -> Message:
     if scene.mentions("jax"):
         return replace(message, origin="jax")
+    if scene.mentions("badstatusoraccess"):
+        return replace(message, origin="pytorch")
     if scene.mentions("resourceexhaustederror"):
         return replace(message, origin="tensorflow")
     return replace(message, origin="xla") if scene.mentions("torchxla", "jobtpuworker") else message

@@ -28,6 +28,27 @@ Topic = Literal[
     "only-a-warning",
     "silent-death",
     "many-meanings",
+    "weights",
+    "tokens",  # a server's KV cache has filled
+    "whole-array",
+    "buffer-limit",  # Metal's largest buffer
+    "unbuilt-message",  # PyTorch failed while wording its own error
+    "no-workspace",
+    "page-file",
+    "result-size",
+    "broadcast",
+    "off-heap",
+    # These are about something other than memory.
+    "spill-disk",
+    "zero-budget",
+    "threads",
+    "crash",
+    "kernel-died",
+    "unschedulable",
+]
+
+Stage = Literal[
+    "loading", "training", "evaluating", "generating", "kv-cache", "compute", "graphs", "executor"
 ]
 
 
@@ -54,5 +75,8 @@ class Message:
     """PyTorch's "Process N has ...". In a container, one of them is the caller."""
     machine: Machine = field(default_factory=Machine)
     """The readings that stand in the same text."""
+    within: str | None = None
+    """The program that was running, which need not be the one that reported it."""
+    stage: Stage | None = None
     others: tuple["Message", ...] = ()
     """Failures of other kinds in the same text."""

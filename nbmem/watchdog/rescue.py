@@ -15,6 +15,7 @@ from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
 from nbmem.system import halting
 from nbmem.watchdog import protocol
+from nbmem.watchdog.guard_policy import FASTEST_GROWTH
 
 # Shares of the guard's margin. The clamp, which makes some libraries abort, comes at a half.
 _BEGIN_AT, _START_BY, _GIVE_UP_AT = 0.7, 0.45, 0.12
@@ -91,15 +92,15 @@ class Rescue:
             if not self._threads[rescuer.thread].is_asleep:
                 moved_at = now
             elif now > moved_at + _STUCK_SECONDS:
-                if self._read_room().available < least:
+                if (room := self._read_room().available) < least:
                     return
-                self._nudge()
+                self._nudge(min(max(_NUDGE_SECONDS, room / FASTEST_GROWTH / 8), _STUCK_SECONDS))
                 moved_at = time.monotonic()
 
-    def _nudge(self) -> None:
+    def _nudge(self, seconds: float) -> None:
         halted = set(self._halted)
         self._resume()
-        time.sleep(_NUDGE_SECONDS)
+        time.sleep(seconds)
         self._threads = halting.read_threads(self._pid)
         self._halt(
             {

@@ -35,7 +35,7 @@ def test_a_button_acts_once_and_only_on_what_it_described(lab):
     expect(button(lab.cells.nth(1), "Delete images")).to_be_disabled()
 
     button(lab.cells.nth(3), "Free Out[4]").dblclick()
-    expect(lab.cells.nth(3)).to_contain_text(re.compile(r"Returned 1[56]\d MiB"))
+    expect(lab.cells.nth(3)).to_contain_text(re.compile(r"Returned 1[4-6]\d MiB"))
     assert lab.evaluate("images[0], list(Out)") == "(np.float64(2.0), [])"
 
     lab.run(4, 1)

@@ -35,6 +35,7 @@ def pytorch_figures(changes):
 @finds("program-too-large", on=("jax", "compiled-program"), not_on=("jax", "allocation"))
 @finds("startup-share", on=("vllm", "startup-share"), not_on=("vllm", "kv-cache"))
 @finds("kv-cache-too-small", on=("vllm", "kv-cache"), not_on=("vllm", "startup-share"))
+@finds("too-large-for-gpu", on=("sglang", "weights"), not_on=("cupy", "allocation"))
 def gpu_error(wording):
     origin, topic = wording
     facts = {"requested": 20 * GIB if topic == "compiled-program" else GIB, "capacity": 16 * GIB}

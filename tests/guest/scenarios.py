@@ -239,7 +239,7 @@ def unguarded(name):
 def rescued(name):
     """Each runs in a new kernel, since a stopped one may still have threads that grow."""
     notebook, (setup, source) = kernel(), UNSTOPPABLE[name]
-    notebook.run(f"{setup}\n{EARLIER_WORK}\n{MEASURE}")
+    notebook.run(f"zeros = None\n{setup}\n{EARLIER_WORK}\n{MEASURE}")
     expected, seen = notebook.evaluate(ITS_VALUES), {"died": False}
     try:
         seen["error"] = notebook.run(source, check=False).error

@@ -4,6 +4,7 @@ Figures are invented. Several kinds or causes mean that any of them is right.
 """
 
 import json
+import re
 from pathlib import Path
 
 CASES = {
@@ -40,3 +41,10 @@ def mistakes(explanation, expect):
     if "causes" in expect and not set(explanation.causes[:1]) & set(expect["causes"]):
         wrong["causes"] = explanation.causes
     return wrong
+
+
+def wrong_words(explanation, case):
+    """The case's patterns that the card's text does not obey."""
+    text = str(explanation)
+    says = {key: bool(re.search(case[key], text)) for key in case if key.startswith("must_")}
+    return [case[key] for key, is_said in says.items() if is_said != (key == "must_say")]

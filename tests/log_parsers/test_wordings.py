@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbmem.inquiry.explain_text import explain_text
-from tests.log_parsers.cases import CASES, codes, mistakes, text_of
+from tests.log_parsers.cases import CASES, codes, mistakes, text_of, wrong_words
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -28,6 +28,9 @@ PASTES = {
     "wrapped at words": wrapped,
     "wrapped by a terminal": each_line(
         lambda line: "\n".join(line[at : at + 80] for at in range(0, len(line), 80))
+    ),
+    "wrapped with backslashes": each_line(
+        lambda line: "\\\n".join(line[at : at + 57] for at in range(0, len(line), 57))
     ),
     "quoted after wrapping": lambda text: prefixed("> ")(wrapped(text)),
     "logged after wrapping": lambda text: prefixed("2026-01-01 10:00:00,123 ERROR app: ")(
@@ -54,7 +57,10 @@ def test_a_message_gets_its_kind_origin_facts_and_cause(id):
     explanation = explain_text(text_of(id))
 
     assert not mistakes(explanation, CASES[id]["expect"])
-    assert explanation.findings or explanation.kind in ("snapshot", "none")
+    assert not wrong_words(explanation, CASES[id])
+    if explanation.kind not in ("snapshot", "none"):
+        remedies = [remedy for finding in explanation.findings for remedy in finding.remedies]
+        assert [remedy for remedy in remedies if remedy.code != "!nbmem doctor"]
     assert "unknown" not in str(explanation).replace("unknown-", "")
 
 

@@ -34,7 +34,6 @@ def with_refusal(message: Message, failure: GpuFailure) -> Machine:
     is_plain = message.topic in ("allocation", "outside-allocator") and message.backend != "tpu"
     if message.kind != "gpu_oom" or not is_plain or failure.allowed or message.machine.refusal:
         return message.machine
-    refusal = Refusal(
-        failure.requested, failure.free, failure.capacity, message.origin == "pytorch"
-    )
+    may_have_fraction = message.origin == "pytorch" and "prints_fraction" not in message.extras
+    refusal = Refusal(failure.requested, failure.free, failure.capacity, may_have_fraction)
     return replace(message.machine, refusal=refusal)

@@ -3,6 +3,7 @@
 from nbmem.diagnosis.doctor.account import pasted_divisions
 from nbmem.diagnosis.doctor.rules import examine, with_refusal
 from nbmem.diagnosis.from_log import gpu, host
+from nbmem.diagnosis.from_log.programs import with_own_settings
 from nbmem.diagnosis.gpu_causes.findings import cause_findings, failure_figures
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, divide, rank_causes
 from nbmem.model.explanation import Cause, Explanation, Kind
@@ -16,6 +17,9 @@ _PROGRAMS = {
     "xgboost": "XGBoost",
     "onnxruntime": "ONNX Runtime",
     "vllm": "vLLM",
+    "sglang": "SGLang",
+    "lightgbm": "LightGBM",
+    "catboost": "CatBoost",
     "opencl": "OpenCL",
     "numpy": "NumPy",
     "pyarrow": "Arrow",
@@ -27,7 +31,7 @@ _PROGRAMS = {
     "sklearn": "scikit-learn",
     "openblas": "OpenBLAS",
     **{name: name.upper() for name in ("xla", "rmm", "nccl", "cuda", "lsf", "pbs")},
-    **{name: name for name in ("pandas", "joblib", "systemd", "llama.cpp")},
+    **{name: name for name in ("pandas", "joblib", "systemd", "llama.cpp", "bitsandbytes")},
 }
 _EVENTS: dict[Kind, str] = {
     "gpu_oom": "the GPU ran out of memory",
@@ -41,15 +45,37 @@ _REMARKS: dict[Topic, str] = {
     "too large, or an access out of bounds. If a smaller input works, suspect memory.",
     "silent-death": "A process died, and the text does not say why. If memory was the reason, "
     "`%nbmem postmortem` or `dmesg | grep -i 'killed process'` on that machine will show it.",
+    "kernel-died": "A kernel died, and the text does not say why. With `%load_ext nbmem` in the "
+    "notebook, `nbmem postmortem` tells whether it was for memory.",
+    "crash": "A process died of a crash in native code, such as a segmentation fault. That is a "
+    "fault in a library, or in how it was installed, and not RAM running out.",
+    "spill-disk": "The disk that DuckDB spills to is full. Set `temp_directory` to a larger one, "
+    "or raise `max_temp_directory_size`; and check that no join multiplies its rows.",
+    "zero-budget": "The worker is ended at 0% of its limit, so at once, whatever it does. Set "
+    "`distributed.worker.memory.terminate` to 0.95, or to `False` to turn it off.",
+    "threads": "The JVM could not start a thread. That is mostly a limit on their number: "
+    "`ulimit -u`, or the container's.",
+    "unschedulable": "Nothing ran: no node has as much memory as was asked for. Ask for less.",
 }
+# What to try if memory was the reason after all.
+_FEWER_WORKERS = {
+    "datasets": "lower `num_proc` and `writer_batch_size`",
+    "joblib": "lower `n_jobs`",
+    "pytorch": "lower `num_workers`",
+    "dask": "use smaller chunks, or fewer threads for each worker",
+    "spark": "lower `spark.sql.execution.arrow.maxRecordsPerBatch`, or use more partitions",
+}
+_PROBABLE = ("unbuilt-message", "no-workspace")
 
 
 def explain_message(message: Message) -> Explanation:
     failure = GpuFailure.from_message(message) if message.kind == "gpu_oom" else GpuFailure()
     # Only PyTorch prints enough for the arithmetic to be sure of.
     causes = rank_causes(failure) if message.origin == "pytorch" else ()
-    machine = with_refusal(message, failure)
-    findings = [*_of_the_event(message, failure, causes), *examine(machine)]
+    causes = ("request_too_large",) if message.topic == "buffer-limit" else causes
+    machine, own = with_refusal(message, failure), _of_the_event(message, failure, causes)
+    findings = [*(with_own_settings(first, message) for first in own[:1]), *own[1:]]
+    findings += examine(machine)
     if any(finding.code == "failed-with-memory-free" for finding in findings):
         findings = [finding for finding in findings if finding.code != "cause-not-in-text"]
     card = divide(failure) if message.origin == "pytorch" else None
@@ -68,9 +94,9 @@ def explain_message(message: Message) -> Explanation:
 def _of_the_event(
     message: Message, failure: GpuFailure, causes: tuple[Cause, ...]
 ) -> list[Finding]:
-    if causes:
+    if causes and message.topic != "buffer-limit":
         primary, *rest = cause_findings(failure, causes)
-        return [gpu.with_next_steps(primary), *rest]
+        return [gpu.with_next_steps(primary, failure), *rest]
     if message.kind == "gpu_oom":
         return [gpu.gpu_finding(message, failure)]
     finding = host.host_finding(message)
@@ -86,7 +112,10 @@ def _title(message: Message) -> str:
     if message.kind == "gpu_oom":
         device = "TPU" if message.backend == "tpu" else "GPU"
         name = f"{device} {message.facts['device']}" if "device" in message.facts else None
-        event = f"{name or 'the ' + device} ran out of memory"
+        probably = "probably " * (message.topic in _PROBABLE)
+        event = f"{name or 'the ' + device} {probably}ran out of memory"
+    elif message.topic in ("pool-limit", "result-size", "off-heap", "broadcast"):
+        event = "it reached a limit of its own on memory"
     elif message.topic in ("sigkill", "worker-killed"):
         event = "a process was killed, probably for want of RAM"
     elif message.facts.get("victims", 1) > 1:
@@ -102,11 +131,19 @@ def _program(message: Message) -> str:
 def _figures(message: Message, *, has_findings: bool) -> list[str]:
     figures = []
     if message.kind != "gpu_oom" and "requested" in message.facts:
-        figures.append(f"Asked for {format_size(message.facts['requested'])}.")
+        left = message.extras.get("left")
+        room = f"; {format_size(left)} was available" if left else ""
+        if allowed := message.facts.get("allowed"):
+            room = f"; the limit is {format_size(allowed)}"
+        figures.append(f"Asked for {format_size(message.facts['requested'])}{room}.")
+    if size := message.extras.get("last_allocation"):
+        figures.append(f"The kernel restarted after it had allocated {format_size(size)} at once.")
     if message.array:
         figures.append(f"It was for shape `{message.array.shape}` of `{message.array.dtype}`.")
     if message.topic in _REMARKS:
         figures.append(_REMARKS[message.topic])
+        if message.topic == "silent-death" and message.origin in _FEWER_WORKERS:
+            figures.append(f"It often is; then {_FEWER_WORKERS[message.origin]}.")
     elif message.kind == "none" and not has_findings:
         figures.append(
             "nbmem reads errors of GPU and array libraries, kill reports of Linux and of job "

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from nbmem.diagnosis.from_log.programs import OpenQuestion
 from nbmem.diagnosis.gpu_causes.findings import cause_findings
 from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, can_never_fit
 from nbmem.model.findings import Finding, Remedy
@@ -27,9 +28,6 @@ _HABITS = {
 }
 _OWN_REMEDIES = {
     **{key: framework.remedy for key, framework in FRAMEWORKS.items() if framework.remedy},
-    "xgboost": Remedy(
-        "`QuantileDMatrix` keeps a compressed copy of the data instead of a full one."
-    ),
     "kaldi": Remedy(
         "Give each job a GPU: `nvidia-smi -c 3`, and `--use-gpu=wait`.", cost="needs root"
     ),
@@ -41,11 +39,20 @@ _POOL_SETTINGS = {
 }
 
 
-def with_next_steps(finding: Finding) -> Finding:
+def with_next_steps(finding: Finding, failure: GpuFailure) -> Finding:
     """A message tells that tensors fill the GPU, but not which ones."""
     if finding.code != "live-tensors":
+        if failure.capacity and (failure.allocated or 0) > failure.capacity:
+            times = (failure.allocated or 0) / failure.capacity
+            spilled = (
+                f"The tensors alone are {times:.1f} times the GPU: on Windows the driver spills "
+                "into shared RAM, slowly, before it fails."
+            )
+            return replace(finding, evidence=(*finding.evidence, spilled))
         return finding
-    unknown = "The message does not say which: weights, activations, or results that were kept."
+    unknown = OpenQuestion(
+        "The message does not say which: weights, activations, or results that were kept."
+    )
     steps = (
         Remedy(
             "If it fails at the first step, the work is too large: use a smaller batch or half "
@@ -75,7 +82,9 @@ def _undecided(message: Message, failure: GpuFailure) -> Finding:
         evidence.append(f"The compiled function needs {format_size(message.extras['program'])}.")
     if failure.shortfall:
         evidence.append(f"The request is {format_size(failure.shortfall)} short.")
-    evidence.append("It leaves open whether this program or another holds the memory.")
+    evidence.append(
+        OpenQuestion("It leaves open whether this program or another holds the memory.")
+    )
     origin = "" if message.backend == "tpu" else message.origin or ""
     if origin in _HABITS:
         evidence.append(_HABITS[origin])
@@ -93,7 +102,7 @@ def _outside_allocator(message: Message, failure: GpuFailure) -> Finding:
     evidence = (
         "A context, a library's handle or a communication buffer failed, not a tensor. These are "
         "small, so the GPU was all but full.",
-        "The text leaves open whether another process or this one's own pool had filled it.",
+        OpenQuestion("The text leaves open whether another process or this one had filled it."),
     )
     remedies = (
         _WHO_HOLDS,
@@ -131,6 +140,8 @@ def _compiled_program(message: Message, failure: GpuFailure) -> Finding:
 
 
 def _startup_share(message: Message, failure: GpuFailure) -> Finding:
+    if message.origin != "vllm":
+        return _undecided(message, failure)
     evidence = ["`gpu_memory_utilization` is a share of the whole GPU, not of what is free."]
     remedies = [Remedy("Find what holds the GPU; often it is an earlier engine.", "!nvidia-smi")]
     if failure.free is not None and failure.capacity:
@@ -160,10 +171,34 @@ def _kv_cache(message: Message, failure: GpuFailure) -> Finding:
     return Finding("kv-cache-too-small", title, (evidence,), (first, more), "error")
 
 
+def _buffer_limit(message: Message, failure: GpuFailure) -> Finding:
+    evidence = "Metal has a largest buffer, about half of the Mac's RAM, whatever else is free."
+    remedy = Remedy(
+        "Lower the resolution, the length or the batch. For attention, compute it in slices, as "
+        "`enable_attention_slicing()` does."
+    )
+    title = "One tensor is larger than Metal allows"
+    return Finding("request-too-large", title, (evidence,), (remedy,), "error")
+
+
+def _probably_full(message: Message, failure: GpuFailure) -> Finding:
+    if message.topic == "no-workspace":
+        title = "cuDNN probably found no room for its workspace"
+        other = "If a batch of 1 fails too, cuDNN does not match this PyTorch or this GPU."
+    else:
+        title = "PyTorch probably ran out, and then failed to word its own error"
+        other = "It asks NVML who holds the memory, which a MIG slice or a Jetson refuses to say."
+    remedies = (Remedy("Use a smaller batch or smaller tensors."), _WHO_HOLDS, _RUN_LIVE)
+    return Finding("cause-not-in-text", title, (other,), remedies)
+
+
 _BY_TOPIC: dict[Topic, Callable[[Message, GpuFailure], Finding]] = {
     "outside-allocator": _outside_allocator,
     "pool-limit": _pool_limit,
     "compiled-program": _compiled_program,
     "startup-share": _startup_share,
     "kv-cache": _kv_cache,
+    "buffer-limit": _buffer_limit,
+    "unbuilt-message": _probably_full,
+    "no-workspace": _probably_full,
 }

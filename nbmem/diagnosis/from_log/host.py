@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from nbmem.diagnosis.doctor.ram_rules import shm_remedies
+from nbmem.diagnosis.from_log.programs import OpenQuestion
 from nbmem.model.findings import Finding, Remedy
 from nbmem.model.message import Array, Message, Topic
 from nbmem.model.sizes import GIB, format_size
@@ -10,12 +11,17 @@ from nbmem.model.sizes import GIB, format_size
 _NOT_THE_GPU = "This is the machine's RAM, not GPU memory."
 _DOCTOR = Remedy("See the real limit, and what holds RAM, on that machine.", "!nbmem doctor")
 _MEASURE = Remedy("Find the step that peaks, on a smaller input.", "%%memwatch --lines")
+_IN_PARTS = Remedy(
+    "Work on a part of the data at a time. nbmem names what holds the RAM when it fails again.",
+    "%load_ext nbmem",
+)
 _CONFIRM = Remedy(
     "Confirm it on that machine, and give the output to `nbmem explain`.",
     "!dmesg -T | grep -iE 'oom|killed process'",
     cost="may need root",
 )
 _LONG_SIDE = 10_000
+_SURELY_MEANT_AS_GIB = 512
 _CONTAINER_LIMITS = {
     "kubernetes": "Raise `resources.limits.memory`; on a hub, its administrator sets that.",
     "docker": "Raise `--memory`, and on Docker Desktop the virtual machine's memory.",
@@ -37,9 +43,8 @@ def _refused(message: Message) -> Finding:
     requested = message.facts.get("requested")
     evidence, remedies = [_NOT_THE_GPU], []
     if requested is None:
-        evidence.append(
-            "The text leaves open whether one request was huge or RAM was already full."
-        )
+        question = "The text leaves open whether one request was huge or RAM was already full."
+        evidence.append(OpenQuestion(question))
     elif requested < GIB // 4:
         evidence.append(
             "So small a request fails only when RAM is already full, or under a limit on address "
@@ -49,12 +54,23 @@ def _refused(message: Message) -> Finding:
         evidence.append("No ordinary machine has that much: a shape or a row count is wrong.")
     if message.array and requested and requested >= GIB // 4:
         remedies += _array_remedies(message.array, requested)
+    if not remedies and message.origin != "nbmem":
+        remedies = [_IN_PARTS]
     title = "The system refused the RAM"
     return Finding("ram-refused", title, tuple(evidence), (*remedies, _DOCTOR), "error")
 
 
 def _array_remedies(array: Array, size: int) -> list[Remedy]:
     remedies = []
+    if array.dtype == "object":  # as pandas lays a frame out: columns first
+        rows = f"{max(array.shape, default=0):,}"
+        return [
+            Remedy(
+                f"This is a pandas block of {rows} rows. If a join made them, repeated keys "
+                "multiply rows: `validate='m:1'` finds them."
+            ),
+            Remedy("Keep only the columns that you need, with text as `category`."),
+        ]
     long_sides = [side for side in array.shape if side >= _LONG_SIDE]
     if len(long_sides) != len(set(long_sides)):
         text = (
@@ -81,11 +97,35 @@ def _commit(message: Message) -> Finding:
     else:
         evidence = (
             "The OS would not promise more memory, as for a `fork` of a large process or a "
-            "mapped file. RAM may be full; or `ulimit -v`, strict overcommit or a small Windows "
-            "page file refused although it was not."
+            "mapped file. RAM may be full; or `ulimit -v` or strict overcommit refused "
+            "although it was not."
         )
-    remedies = (Remedy("See whether such a limit is set.", "!nbmem doctor"),)
+    remedies = (
+        Remedy(
+            "If it was a `fork`, start workers before loading data, or with `spawn`; use fewer."
+        ),
+        Remedy("See whether such a limit is set.", "!nbmem doctor"),
+    )
+    if message.origin == "opencl":
+        remedies = (Remedy("Lift the limit on addresses, with `ulimit -v unlimited`."), remedies[1])
     title = "The system would not commit more memory"
+    return Finding("commit-refused", title, (_NOT_THE_GPU, evidence), remedies, "error")
+
+
+def _page_file(message: Message) -> Finding:
+    evidence = (
+        "Windows promises all programs together no more than RAM plus the page file, used or not. "
+        "A mapped model, and CUDA's libraries in each worker, count in full."
+    )
+    remedies = (
+        Remedy(
+            "Enlarge the page file, or let Windows manage it on a disk with room: Advanced system "
+            "settings, Performance, Advanced, Virtual memory.",
+            cost="may need a reboot",
+        ),
+        Remedy("Use fewer workers (`num_workers`, `n_jobs`), and close other kernels."),
+    )
+    title = "Windows would not commit more memory"
     return Finding("commit-refused", title, (_NOT_THE_GPU, evidence), remedies, "error")
 
 
@@ -99,10 +139,9 @@ def _pinned(message: Message) -> Finding:
 
 
 def _pool_limit(message: Message) -> Finding:
-    setting = "`-Xmx`, or `spark.driver.memory`" if message.origin == "java" else "`memory_limit`"
-    evidence = (f"The machine may still have room. The limit comes from {setting}.",)
-    title = "The program reached its own limit"
-    return Finding("pool-limit", title, evidence, (_DOCTOR,), "error")
+    allowed = message.facts.get("allowed")
+    title = "The program reached its own limit" + f" of {format_size(allowed)}" * bool(allowed)
+    return Finding("pool-limit", title, ("The machine may still have room.",), (), "error")
 
 
 def _shared_memory(message: Message) -> Finding:
@@ -126,10 +165,16 @@ def _killed(message: Message) -> Finding:
         "The text leaves open who sent it: a time limit or `kill -9` looks the same.",
     ]
     remedies = [_CONFIRM]
+    if message.origin == "colab":
+        evidence, remedies = [_NOT_THE_GPU], [_IN_PARTS, Remedy("Or choose a high-RAM runtime.")]
+        title = "The kernel died after a large allocation, probably for want of RAM"
+        return Finding("killed-by-signal", title, tuple(evidence), tuple(remedies), "error")
+    if message.origin == "dask":
+        remedies.insert(0, Remedy("Set each worker's `memory_limit`, so that Dask spills in time."))
     if message.topic == "worker-killed":
         evidence.append("Each worker holds its own data, so memory grows with their number.")
         setting = "num_workers" if message.origin == "pytorch" else "n_jobs"
-        remedies.append(Remedy(f"Lower `{setting}`.", cost="slower"))
+        remedies.insert(0, Remedy(f"Lower `{setting}`.", cost="slower"))
     title = "SIGKILL, most likely from the OOM killer"
     return Finding("killed-by-signal", title, tuple(evidence), tuple(remedies), "error")
 
@@ -152,12 +197,15 @@ def _job_limit(message: Message) -> Finding:
     remedies = [Remedy("Ask for more RAM for the job.", cost="a longer wait in the queue")]
     if message.origin == "slurm":
         remedies = [
+            Remedy("Ask for more with `--mem`.", cost="a longer wait in the queue"),
             Remedy(
                 "See what it asked for and used.", "!sacct -j JOBID -o JobID,ReqMem,MaxRSS,State"
             ),
-            Remedy("Ask for more with `--mem`.", cost="a longer wait in the queue"),
         ]
     title = "The job passed the RAM that it asked for"
+    if 0 < (asked := message.extras.get("bare_request", 0)) <= _SURELY_MEANT_AS_GIB:
+        title = f"`--mem={asked}` has no unit, so the job got {asked} MB"
+        remedies = [Remedy("Give the unit.", f"#SBATCH --mem={asked}G")]
     return Finding("job-limit", title, evidence, (*remedies, _MEASURE), "error")
 
 
@@ -168,7 +216,8 @@ def _container_limit(message: Message) -> Finding:
     )
     more = _CONTAINER_LIMITS.get(message.origin or "", "Choose a runtime with more RAM.")
     title = "It passed its share of RAM"
-    return Finding("container-limit", title, evidence, (_MEASURE, Remedy(more)), "error")
+    remedies = (_MEASURE,) if message.origin == "spark" else (Remedy(more), _MEASURE)
+    return Finding("container-limit", title, evidence, remedies, "error")
 
 
 def _node_pressure(message: Message) -> Finding:
@@ -185,7 +234,7 @@ def _node_pressure(message: Message) -> Finding:
         evidence.append("Ray kills workers before the OS would.")
         remedy = Remedy("Run fewer tasks at once, by giving each more `num_cpus`.", cost="slower")
     else:
-        remedy = _DOCTOR
+        remedy = Remedy("Run less at once, or exempt the unit with `ManagedOOMPreference=avoid`.")
     title = "The whole node ran low on RAM"
     return Finding("node-low-on-ram", title, (*evidence, _NOT_THE_GPU), (remedy,), "error")
 
@@ -207,7 +256,8 @@ def _worker_budget(message: Message) -> Finding:
 _BY_TOPIC: dict[Topic, Callable[[Message], Finding]] = {
     "commit": _commit,
     "pinned": _pinned,
-    "pool-limit": _pool_limit,
+    "page-file": _page_file,
+    **dict.fromkeys(["pool-limit", "result-size", "broadcast", "off-heap"], _pool_limit),
     "sigkill": _killed,
     "worker-killed": _killed,
     "oom-killer": _oom_killer,

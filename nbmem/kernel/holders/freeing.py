@@ -1,5 +1,6 @@
 """`free`: release caches, cut hidden references, and measure what each step returned."""
 
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from nbmem.heap.access_paths import unknown_name
 from nbmem.heap.paths import Marks, size_held
 from nbmem.kernel.holders import listing, remote, shell_caches, walks
 from nbmem.kernel.holders.cuts import Cut, Request, plan_cuts
+from nbmem.kernel.holders.settling import await_return
 from nbmem.kernel.holders.state import state_of
 from nbmem.kernel.holders.unused import find_unused
 from nbmem.kernel.holders.walks import COMMAND_SECONDS, HolderMaker
@@ -119,7 +121,7 @@ def _cut_holders(session: Session, request: Request, steps: list[FreeStep], fall
     watch = session.clusters if expected else None
     stored = remote.stored(watch) if watch else 0
     backend.trim_heap()  # what the walk itself took must not pass for the first cut's
-    steps += [_measured(session, cut.name, _with_releases(cut), cut.cost) for cut in cuts]
+    steps += [_measured(session, cut.name, _with_releases(session, cut), cut.cost) for cut in cuts]
     if watch:
         on_cluster = remote.release(watch, ledger.remote_held_only_by(gone), stored, expected)
         steps.append(FreeStep("Their results and caches", 0, 0, cluster=on_cluster))
@@ -147,10 +149,11 @@ def _releases(only: Part | None = None) -> list[Release]:
     return [*releases, ("`malloc_trim`", backend.trim_heap)]
 
 
-def _with_releases(cut: Cut) -> Callable[[], None]:
+def _with_releases(session: Session, cut: Cut) -> Callable[[], None]:
     """Adds the releases that a cut needs: by itself it hands memory to a cycle or a cache."""
     caches = [release for _, release in frameworks.cache_releases()]
-    return _in_turn([cut.perform, gc.collect, backend.trim_heap, *caches])
+    settle = functools.partial(await_return, session, session.memory().committed, cut.forecast.ram)
+    return _in_turn([cut.perform, gc.collect, backend.trim_heap, *caches, settle])
 
 
 def _in_turn(calls: list[Callable[[], object]]) -> Callable[[], None]:

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import struct
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -19,6 +20,7 @@ MAGIC = b"nbmem variables\n"
 _RECORD = struct.Struct("<cQ")
 _PICKLE, _BUFFER, _GROUP, _END = b"P", b"B", b"G", b"E"
 _ALIGNMENT = 64
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python has it from 3.13
 _LONGEST_JSON = 1 << 24
 
 
@@ -148,6 +150,9 @@ def load(
 
 def map_file(file: BinaryIO) -> memoryview:
     """What is written to the mapping stays in this process, and does not reach the file."""
+    if sys.platform == "linux":
+        # Without this flag, Linux refuses a private mapping that is larger than RAM.
+        return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE))
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 

@@ -14,6 +14,7 @@ from nbmem.heap.layouts import Layouts
 from nbmem.heap.paths import Path
 from nbmem.kernel import output
 from nbmem.kernel.holders import shell_caches, walks
+from nbmem.kernel.holders.settling import await_return
 from nbmem.kernel.keep import archive, places
 from nbmem.kernel.keep.groups import find_groups
 from nbmem.kernel.keep.pickling import storage_chunks
@@ -35,16 +36,19 @@ def park(session: Session, names: Sequence[str], is_reversal: bool = False) -> P
     if not names:
         raise BadInput(f"{verb} takes the names of variables")
     chosen(session, names, f"nothing was {verb}ed")
-    before, moved, skipped = level(session), list[str](), []
+    before, moved, skipped, expected = level(session), list[str](), [], 0
     with output.progress(session) as tell:
         for name in names:
             try:
                 if name not in moved:
-                    moved += _Move(session, name, is_reversal, tell).perform()
+                    moved += (move := _Move(session, name, is_reversal, tell)).perform()
+                    expected += move.expected
             except BadInput as error:
                 skipped.append(Skipped(name, str(error)))
             except OSError as error:
                 skipped.append(Skipped(name, f"the disk failed: {error.strerror}"))
+    level(session)  # collects the old values
+    await_return(session, before[0], expected)
     ram, gpu = (was - now for was, now in zip(before, level(session), strict=True))
     return Parked(tuple(dict.fromkeys(moved)), ram, gpu, tuple(skipped), is_reversal)
 
@@ -63,6 +67,8 @@ class _Move:
         self._session, self._name, self._is_reversal = session, name, is_reversal
         self._tell = lambda size: tell(f"moving `{name}`: {format_size(size)}")
         self._names = shell_caches.namespace(session.shell)
+        self.expected = 0
+        """The RAM that the old value had."""
 
     def perform(self) -> list[str]:
         """Returns the names that moved. Raises `BadInput` before anything has."""
@@ -116,6 +122,7 @@ class _Move:
             mapping = None if self._is_reversal else archive.map_file(file)
             rebuilt = archive.load(file, group, self._names, mapping)
         shell_caches.replace_values(shell, {id(values[name]): rebuilt[name] for name in values})
+        self.expected = 0 if self._is_reversal else tally.ram
         return [name for name in values if name.isidentifier()]
 
     def _sharers(self) -> dict[str, object]:

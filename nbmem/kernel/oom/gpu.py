@@ -74,9 +74,8 @@ def explain_gpu(
     # The whole step may need far more than the request that failed.
     if idle := sum(part.size for part in tensors.idle if part.sort in ("variables", "models")):
         with FaultBoundary("looking for what could be parked"):
-            keeping = inventory.keeping(
-                idle * 19 // 20, ram.available, names_in_use(code, session.shell)
-            )
+            staying = {*names_in_use(code, session.shell), *program.about_to_be_replaced()}
+            keeping = inventory.keeping(idle * 19 // 20, ram.available, staying)
             explanation = replace(explanation, findings=with_keeping(explanation.findings, keeping))
     return with_edits(explanation, code, program, inventory, tensors.room)
 

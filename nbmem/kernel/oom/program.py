@@ -95,6 +95,9 @@ class Program:
                 found |= names_bound(node) - seen
         return found
 
+    def about_to_be_replaced(self) -> set[str]:
+        return self.overwritten_by(self.statements_of(self.failed))
+
     def emptied(self) -> set[str]:
         """Returns the names that the failed cell starts afresh, as in `losses = []`."""
         nodes = (s.node for s in self.statements_of(self.failed) if isinstance(s.node, ast.Assign))
@@ -103,7 +106,7 @@ class Program:
 
     def read_from_earlier(self) -> set[str]:
         own = self.statements_of(self.failed)
-        return {name for s in own for name in self._reads(s)} - self.overwritten_by(own)
+        return {name for s in own for name in self._reads(s)} - self.about_to_be_replaced()
 
     def _reads(self, statement: TopLevel) -> set[str]:
         return self._through_functions(statement.reads)

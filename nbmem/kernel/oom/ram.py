@@ -43,8 +43,9 @@ def explain(
     explanation = explain_ram(facts)
     # Beyond one request, a cell that the guard stopped may want any amount: all that is idle, then.
     idle = sum(part.size for part in facts.idle if part.sort in ("variables", "models"))
-    if needed := max(facts.shortfall or 0, idle * 4 // 5):
+    # A mapped file takes addresses too, so parking does not help under a limit on those.
+    if (needed := max(facts.shortfall or 0, idle * 4 // 5)) and not facts.is_address_bound:
         with FaultBoundary("looking for what could be parked"):
-            keeping = inventory.keeping(needed, room)
+            keeping = inventory.keeping(needed, room, program.about_to_be_replaced())
             explanation = replace(explanation, findings=with_keeping(explanation.findings, keeping))
     return with_edits(explanation, code, program, inventory, ram.limit)

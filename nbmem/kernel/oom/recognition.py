@@ -51,7 +51,7 @@ def _read(link: BaseException) -> Message | None:
     kind = type(link)
     prefix = "" if module_of(kind) in ("builtins", "__main__") else f"{module_of(kind)}."
     message = log_parsers.read(f"{prefix}{class_name(kind)}: {_text(link)}")
-    if message.kind not in _FAILURES:
+    if message.kind not in _FAILURES or message.topic == "no-workspace":  # that is only a guess
         return Message("host_oom", "python") if is_a(link, MemoryError) else None
     if is_typed:
         return message
@@ -68,7 +68,12 @@ def _read(link: BaseException) -> Message | None:
 
 def _may_report_memory(link: BaseException) -> bool:
     if is_a(link, OSError) and (number := built_in(link, "errno")) is not None:
-        return number in (errno.ENOMEM, errno.ENOSPC) or getattr(link, "winerror", 0) == 1455
+        return number in (errno.ENOMEM, errno.ENOSPC) or getattr(link, "winerror", 0) in (
+            8,
+            14,
+            1450,
+            1455,
+        )
     if module_of(type(link)) in ("builtins", "__main__"):
         return is_a(link, (RuntimeError, ValueError, OSError))
     return is_a(link, Exception) and not is_a(link, _QUOTING)

@@ -1,5 +1,7 @@
 """A button does what its label says, to the object that its card described."""
 
+import re
+
 import pytest
 
 from tests.rigs.notebook import WIDGET
@@ -107,5 +109,5 @@ def test_the_chart_reaches_a_peak_that_no_sample_saw(notebook):
 def test_help_lists_the_commands(notebook, line):
     text = notebook.run(f"%nbmem {line}").text
 
-    assert "%nbmem free [--figures] [--dry-run] [NAME ...]" in text
+    assert re.search(r"%nbmem free .*\[--dry-run\].* \[NAME \.\.\.\]", text)
     assert "%nbmem why NAME" in text

@@ -43,7 +43,7 @@ def test_it_gives_the_memory_back_and_keeps_type_values_and_aliases(notebook, na
         + "; import torch" * ("torch" in source)
     )
     notebook.run(f"x = alias = {source}; kind = type(x); x")
-    notebook.run("%nbmem free")
+    notebook.run("%nbmem free" + "\nimport time; time.sleep(2)" * ("pl." in source))
     expected, before = notebook.evaluate(values), anonymous(notebook)
 
     parked = notebook.evaluate("nbmem.park('x').to_dict()")

@@ -1,6 +1,7 @@
 """Whatever the data, park, shrink and save keep its values and its aliases."""
 
 import contextlib
+import gc
 import sys
 import types
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import nbmem
+from nbmem.kernel.holders import roots
 
 seeded = settings(
     phases=[Phase.generate],
@@ -32,6 +34,16 @@ COLUMN_VALUES = [
 columns = st.lists(
     st.one_of([st.lists(v, min_size=3, max_size=3) for v in COLUMN_VALUES]), min_size=1, max_size=4
 )
+
+
+@pytest.fixture(autouse=True)
+def without_the_test_runner(monkeypatch):
+    """Its frames and modules reach every collected test, which takes seconds to walk or collect."""
+    monkeypatch.setattr(roots, "_running_roots", list)
+    monkeypatch.setattr(roots.Roots, "in_libraries", lambda self: [])
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @contextlib.contextmanager

@@ -5,8 +5,10 @@ import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
+from nbmem.kernel.keep import archive
 from nbmem.model.sizes import MIB
 from tests.rigs.notebook import KernelDied, wait_until
 
@@ -173,3 +175,14 @@ def test_only_the_three_newest_saves_of_a_notebook_stay(notebook):
     paths = [notebook.run(f"a = {n}") and notebook.evaluate("nbmem.save().path") for n in range(5)]
 
     assert [os.path.exists(path) for path in paths] == [False, False, True, True, True]
+
+
+def test_a_file_larger_than_ram_can_be_mapped(tmp_path):
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    with open(tmp_path / "sparse", "w+b") as file:
+        file.truncate(2 * memory)
+
+        mapping = archive.map_file(file)
+
+    mapping[-1] = 7
+    assert (len(mapping), mapping[-1]) == (2 * memory, 7)

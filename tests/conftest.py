@@ -42,6 +42,10 @@ TIERS = {
         ),
         "needs Java on PATH, and: pip install -r tests/clusters/requirements.txt",
     ),
+    "windows": (
+        lambda: all(map(shutil.which, ["wine", "micromamba", "uv"])),
+        "needs wine, wine64, micromamba and uv",
+    ),
     "browser": (
         lambda: shutil.which("chromium") and importlib.util.find_spec("playwright"),
         "needs chromium on PATH, and playwright",

@@ -168,9 +168,9 @@ def _pools(record: CellRecord, room: Headroom) -> Iterator[_Pool]:
             after=gpu.after,
             peak=gpu.peak,
             is_peak_exact=gpu.peak_exact,
-            limit=room.limit if gpu.unified else gpu.capacity,
-            limit_name="the GPU",
-            room=None if gpu.device_free is None or cached < 0 else gpu.device_free + cached,
+            limit=gpu.allowed or (room.limit if gpu.unified else gpu.capacity),
+            limit_name="the framework's share of the GPU" if gpu.allowed else "the GPU",
+            room=None if cached < 0 and not gpu.allowed else gpu.room,
         )
 
 

@@ -16,10 +16,8 @@ _LARGE_OVERSHOOT = 128 * MIB
 
 def describe_protection(guard: Protection) -> str:
     """Returns the text of `%nbmem guard`."""
-    if not guard.is_supported:
-        return "The guard is not active: it needs Linux."
     if not guard.has_signal:
-        return "The guard is not active: another library has taken its signal, SIGURG."
+        return f"The guard is not active: another library has taken its signal, {guard.signal}."
     if not guard.has_watchdog:
         return "The guard is not active: its watchdog does not start."
     if guard.mode == "off":
@@ -31,6 +29,8 @@ def describe_protection(guard: Protection) -> str:
         line = Headroom(guard.ram_limit, "setting", 0)
     limit = f"{format_size(line.limit)} ({LIMIT_NAMES[line.source]})"
     sentences = [f"The guard is on: it stops a growing cell short of {limit}."]
+    if line.pages_freely:
+        sentences.append("While there is room to page to disk, it only warns.")
     if (declared := guard.tightest).limit < line.limit:
         sentences.append(
             f"It does not protect {LIMIT_NAMES[declared.source]} of {format_size(declared.limit)}, "
@@ -41,6 +41,8 @@ def describe_protection(guard: Protection) -> str:
 
 
 def _describe_hook(guard: Protection) -> str:
+    if not guard.can_hook:
+        return "One huge allocation cannot be refused: the allocator hook needs Linux."
     if not guard.has_hook:
         return (
             "One huge allocation cannot be refused, because the allocator hook was not built: "

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 
+from nbmem.model import windows
 from nbmem.model.cells import Point
 from nbmem.model.findings import Finding, Remedy, Target
 from nbmem.model.holders import Holder, as_label, in_words
@@ -22,6 +23,7 @@ _SIGNAL_OF_CRASH = {
     "Floating point exception": "SIGFPE",
     "Floating-point exception": "SIGFPE",
 }
+_NATIVE = Remedy("The fault is in native code that the cell called: check that library.")
 _MORE_RAM: dict[LimitSource, str] = {
     "host": "Run it on a machine with more RAM.",
     "cgroup": "Raise the container's memory limit, or choose a larger runtime.",
@@ -103,6 +105,8 @@ def _verdict(moments: LastMoments, signal_name: str | None) -> tuple[DeathCause,
     death, samples = moments.death, [ram for _, ram in moments.samples[-2:]]
     if death is None:
         return ("oom_kill", "likely") if _was_running_out(samples) else ("unknown", "unknown")
+    if death.system == "windows":
+        return _windows_verdict(death.exit_code, samples)
     # Rust's allocator aborts when the guard's clamp refuses it memory.
     if signal_name == "SIGABRT" and moments.saved and moments.cell and _was_running_out(samples):
         return "oom_kill", "likely"
@@ -122,6 +126,40 @@ def _verdict(moments: LastMoments, signal_name: str | None) -> tuple[DeathCause,
     if is_at_limit or (death.oom_counter_rose is None and _was_running_out(samples)):
         return "oom_kill", "likely"
     return "killed", "confirmed" if death.signal else "likely"
+
+
+def _windows_verdict(code: int | None, samples: Sequence[Ram]) -> tuple[DeathCause, Certainty]:
+    """Windows kills nothing for memory. It refuses more, and a library may crash on that."""
+    if code in windows.OUT_OF_MEMORY:
+        return "oom_kill", "confirmed"
+    if code in windows.CRASHES:
+        is_spent = samples and samples[-1].available < samples[-1].limit // 20
+        return ("oom_kill", "likely") if is_spent else ("crash", "confirmed")
+    return ("killed", "likely") if code in windows.ENDED_FROM_OUTSIDE else ("unknown", "unknown")
+
+
+def _windows_finding(
+    cause: DeathCause, code: int, moments: LastMoments, ram: Ram | None
+) -> Finding:
+    figures = () if ram is None else (_last_figures(ram),)
+    status = f"exit code {code:#X}".replace("0X", "0x") if code > 255 else f"exit code {code}"
+    what = {**windows.CRASHES, **windows.OUT_OF_MEMORY}.get(code)
+    if cause == "oom_kill":
+        evidence = (
+            f"Windows refused it more memory, and it ended with {status} ({what}).",
+            *figures,
+        )
+        page_file = Remedy("Enlarge the page file, or let Windows manage its size.")
+        remedies = (*(_oom_remedies(moments, ram) if ram else ()), page_file)
+        return Finding(
+            "kernel-oom-killed", "It ended for want of memory", evidence, remedies, "error"
+        )
+    if cause == "crash":
+        return Finding(
+            "kernel-crashed", f"A crash ({what}, {status})", figures, (_NATIVE,), "error"
+        )
+    sender = f"It is what {windows.ENDED_FROM_OUTSIDE[code]} leaves, as in a forced restart."
+    return Finding("kernel-killed", f"Ended from outside, with {status}", (sender, *figures))
 
 
 def _was_running_out(samples: Sequence[Ram]) -> bool:
@@ -163,14 +201,15 @@ def _place(moments: LastMoments, line: int | None) -> str:
 def _finding(cause: DeathCause, moments: LastMoments, ram: Ram | None, name: str | None) -> Finding:
     figures = () if ram is None else (_last_figures(ram),)
     death = moments.death
+    if death and death.system == "windows" and death.exit_code and cause != "unknown":
+        return _windows_finding(cause, death.exit_code, moments, ram)
     if cause == "oom_kill":
         evidence = (_oom_evidence(death), *figures)
         remedies = _oom_remedies(moments, ram) if ram else ()
         return Finding("kernel-oom-killed", "Killed for want of RAM", evidence, remedies, "error")
     if cause == "crash":
         what = ", ".join(filter(None, [death.crash if death else None, name]))
-        remedy = Remedy("The fault is in native code that the cell called: check that library.")
-        return Finding("kernel-crashed", f"A crash ({what})", figures, (remedy,), "error")
+        return Finding("kernel-crashed", f"A crash ({what})", figures, (_NATIVE,), "error")
     if cause == "killed":
         sender = "A forced restart, `kill`, or a scheduler's time limit does this."
         uncounted = (
@@ -199,6 +238,8 @@ def _oom_evidence(death: Death | None) -> str:
         return "The watchdog died too, as when a whole container is killed; RAM was running out."
     if death.crash:
         return "A library aborted when it could get no more memory."
+    if death.system == "macos":
+        return "It ended with RAM all but gone. macOS then kills its largest process."
     if death.oom_counter_rose:
         return "The OS counted an OOM kill at the moment the kernel died."
     return "It was killed with RAM all but gone, though no OOM kill is on record."

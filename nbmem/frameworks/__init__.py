@@ -50,10 +50,14 @@ def preallocators() -> list[Framework]:
     return [framework for framework in loaded if framework.preallocation]
 
 
-def device(backend: str, ordinal: int) -> Device | None:
-    """The device that frameworks call `cuda:1`, if one of them has used it."""
-    devices = (pool.device for pool in read_pools())
-    return next((d for d in devices if (d.backend, d.ordinal) == (backend, ordinal)), None)
+def device(backend: str, ordinal: int) -> Device:
+    """The device that frameworks call `cuda:1`. Its memory may be in none of their pools."""
+    for pool in read_pools():
+        if (pool.device.backend, pool.device.ordinal) == (backend, ordinal):
+            return pool.device
+    from nbmem.frameworks import cuda_driver
+
+    return cuda_driver.device(ordinal) if backend == "cuda" else Device(backend, ordinal)
 
 
 def _active() -> Iterator[tuple[str, Adapter, ModuleType]]:

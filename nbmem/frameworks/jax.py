@@ -20,6 +20,7 @@ def read_pools(jax: ModuleType) -> list[PoolReading]:
             stats["bytes_in_use"],
             stats.get("pool_bytes"),
             stats.get("peak_bytes_in_use"),
+            limit=stats.get("bytes_limit") if device.platform == "gpu" else None,
         )
         for device in jax.local_devices()
         if (stats := device.memory_stats()) and stats.get("num_allocs")

@@ -3,6 +3,7 @@
 import functools
 import sys
 from types import ModuleType
+from typing import Any
 
 from nbmem.frameworks import Release, cuda_driver
 from nbmem.model.gpus import Device, PoolReading
@@ -11,8 +12,9 @@ from nbmem.model.gpus import Device, PoolReading
 def read_pools(torch: ModuleType) -> list[PoolReading]:
     pools = []
     for backend in _started_backends(torch):
-        read_stats = getattr(torch, backend).memory_stats_as_nested_dict
-        for ordinal in range(_device_count(torch, backend)):
+        # `xpu` has no statistics before PyTorch 2.5.
+        read_stats: Any = getattr(getattr(torch, backend), "memory_stats_as_nested_dict", None)
+        for ordinal in range(_device_count(torch, backend) if read_stats else 0):
             stats = read_stats(ordinal)
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             # Zeros from a device that PyTorch never used would hide other libraries' memory there.

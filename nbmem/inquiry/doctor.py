@@ -215,10 +215,12 @@ def _recent_kills(log: Sequence[tuple[float, str]]) -> Kills | None:
 
 
 def _with_kernel(machine: Machine, kernel: KernelFacts, census: Census) -> Machine:
+    pooled = [gpu for gpu in kernel.status.gpus if gpu.allocated is not None]
     return replace(
         machine,
         own_pids=frozenset({kernel.pid, *census.descendants(kernel.pid)}),
-        own_pools={g.index: g.reserved for g in kernel.status.gpus if g.reserved is not None},
+        own_pools={gpu.index: gpu.reserved or gpu.allocated or 0 for gpu in pooled},
+        greedy_pools=frozenset(gpu.index for gpu in pooled if gpu.reserved is None),
         on_cpu=kernel.on_cpu,
     )
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from nbmem.model.life import Identity
 from nbmem.system.backends import backend
+from nbmem.watchdog.protocol import VSCODE_CELL
 
 
 def cell_id(shell: Any, info: Any) -> str | None:
@@ -21,6 +22,19 @@ def cell_id(shell: Any, info: Any) -> str | None:
 def is_colab(shell: Any) -> bool:
     # Kaggle can import google.colab too, so only the running shell's class is proof.
     return type(shell).__module__.startswith("google.colab")
+
+
+def is_vscode(shell: Any) -> bool:
+    """Its start-up code sets the variable, and it names its connection files in its own way."""
+    return "__vsc_ipynb_file__" in shell.user_ns or (_kernel_id() or "").startswith(("v2-", "v3"))
+
+
+def is_background_request(shell: Any, info: Any, last_cell_id: str | None) -> bool:
+    """VS Code's variable view and completions run code with no history and no cell."""
+    if info.store_history or cell_id(shell, info):
+        return False
+    has_its_cells = (last_cell_id or "").startswith(VSCODE_CELL)
+    return has_its_cells or is_vscode(shell) or "_VSCODE_" in info.raw_cell
 
 
 def has_widgets(shell: Any) -> bool:

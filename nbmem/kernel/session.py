@@ -21,7 +21,6 @@ from nbmem.model.gpus import DriverReading, combine
 from nbmem.model.life import Identity
 from nbmem.model.readings import ProcessMemory, Ram, Status
 from nbmem.model.sizes import parse_size
-from nbmem.system.backends import backend
 from nbmem.system.limits import Limits
 from nbmem.watchdog import protocol
 
@@ -102,8 +101,6 @@ class Session:
         notes = []
         if answer is None:
             notes.append("The watchdog does not answer: workers and the GPU driver are not shown.")
-        if not backend.has_guard:
-            notes.append("Exact peaks, container limits and the guard need Linux.")
         gpus = combine(answer.cards if answer else (), self.meter.read_pools())
         return Status(ram, gpus, tuple(notes), clusters)
 

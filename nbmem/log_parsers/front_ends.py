@@ -45,7 +45,7 @@ def _status(message: Message, scene: Scene) -> int:
 _page_file = partial(Sign, "host_oom", "python", topic="page-file")
 _died = partial(Sign, "none", topic="kernel-died")
 _limit = partial(Sign, "oom_kill", topic="container-limit")
-_STATUS = "exit<ed with|ed|> <code|status> {status:n}"
+_STATUS = "exit<ed with|ed|> <code|status> {status:code}"
 
 PARSERS = (
     _limit("colab", "session crashed after using all available RAM"),
@@ -67,8 +67,8 @@ PARSERS = (
     Sign("host_oom", "windows", _STATUS, topic="page-file", refine=_exit_for_memory),
     _page_file("The paging file is too small"),
     _page_file("Not enough <memory resources are|storage is> available"),
-    _page_file("WinError {number:n}", refine=_windows_error),
-    _page_file("(os error {number:n})", refine=_windows_error),
-    _page_file("error code: {number:n}", refine=_windows_error),
-    _page_file("DOS error/errno={number:n}", refine=_windows_error),
+    _page_file("WinError {number:code}", refine=_windows_error),
+    _page_file("(os error {number:code})", refine=_windows_error),
+    _page_file("error code: {number:code}", refine=_windows_error),
+    _page_file("DOS error/errno={number:code}", refine=_windows_error),
 )

@@ -8,7 +8,6 @@ from nbmem.model.message import Message
 
 _MARKS = {
     **{key: framework.marks for key, framework in FRAMEWORKS.items()},
-    "rmm": ("rmm/", "rmm::", "rmm_", "rmm failure"),
     "thrust": ("thrust", "bad_alloc: cudaerror"),
     "numba": ("numba", "cudaapierror", "results in"),
     "pycuda": ("pycuda",),

@@ -5,6 +5,7 @@ break anywhere. Besides that:
 
     {name}          a size with its unit: `2.5 GiB`, `512 bytes`, `6Gi`
     {name:n}        a whole number
+    {name:code}     an error's number, in which a line may break anywhere
     {name:bytes}    a size whose unit may be left out
     {name:word}     a name or a path
     {name:dtype}    an array's element type
@@ -36,13 +37,14 @@ _FIELDS = {
     "n": _WHOLE,
     "leading n": r"\d{1,9}",
     "wrapped n": r"\d(?:\n?,?\n?\d){0,24}",
+    "code": r"\d(?:\n\d{1,9}(?=[^\d:.-]|$)|\d){0,9}",
     "bytes": rf"{_NUMBER}\s?{_UNIT}|{_WHOLE}",
     "word": r"[\w./+-]{1,200}",
     "dtype": "(?:" + "|".join(map(r"\n?".join, _TYPES)) + r")(?:\n?\d\d?)?\d?|[\w<>|\[\]]{1,30}",
     "text": r"(?s:.{1,40}?)",
     "shape": r"[\d,\sL]{0,200}(?=[)\]])",
 }
-_FIGURES = ("size", "n", "bytes")
+_FIGURES = ("size", "n", "code", "bytes")
 _SYNTAX = {
     "<": "(?:",
     "|": "|",

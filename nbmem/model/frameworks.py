@@ -67,6 +67,14 @@ FRAMEWORKS = {
         "CuPy has already emptied its own pool and tried again.",
         pool_limit="`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit`",
     ),
+    "rmm": Framework(
+        "RMM",
+        ("rmm",),
+        "buffers",
+        ("rmm/", "rmm::", "rmm_", "rmm failure"),
+        pool_limit="`maximum_pool_size`; without one, the pool stops at the GPU's size",
+        remedy=Remedy("Let cuDF spill to RAM.", 'import cudf\ncudf.set_option("spill", True)'),
+    ),
 }
 
 

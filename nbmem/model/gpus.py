@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nbmem.model.findings import Slice
@@ -15,6 +15,10 @@ class GpuProcess(Value):
     """As the driver numbers it, which in a container may be the host's number."""
     used: int | None
     name: str | None = None
+
+    @property
+    def is_mps_server(self) -> bool:
+        return (self.name or "").startswith("nvidia-cuda-mps")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +36,12 @@ class DriverReading:
     processes: tuple[GpuProcess, ...] | None = None
     unified: bool = False
     """CPU and GPU share one pool of RAM."""
+    parent_uuid: str | None = None
+    """Of the whole GPU, if this is a MIG slice."""
 
     def without_figures(self) -> "DriverReading":
         """What still holds once the reading is stale."""
-        return DriverReading(self.index, self.uuid, self.name, self.capacity, unified=self.unified)
+        return replace(self, used=None, free=None, process=None, workers=None, processes=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +69,8 @@ class PoolReading(NamedTuple):
     peak: int | None = None
     """The framework's own high-water mark of `allocated`, which its user may reset."""
     ever_allocated: int | None = None
+    limit: int | None = None
+    """The most that it will take, where that is less than the device has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +87,17 @@ class Gpu(Value):
     allocated: int | None = None
     reserved: int | None = None
     unified: bool = False
+    allowed: int | None = None
+    """The most that its framework will take, as JAX's `bytes_limit`."""
+
+    @property
+    def room(self) -> int | None:
+        """What can still be allocated, the frameworks' caches included."""
+        cached = max(0, (self.reserved or 0) - (self.allocated or 0))
+        rooms = [] if self.device_free is None else [self.device_free + cached]
+        if self.allowed is not None:
+            rooms.append(max(0, self.allowed - (self.allocated or 0)))
+        return min(rooms, default=None)
 
     @property
     def live(self) -> int | None:
@@ -127,7 +146,9 @@ def card_of(device: Device, cards: Sequence[DriverReading]) -> DriverReading | N
                 return card
         elif device.backend == "cuda" and card.index == device.index_hint:
             return card
-    return None
+    # Some of CUDA's calls give a MIG slice the UUID of its whole GPU.
+    slices = [c for c in cards if device.uuid and (c.parent_uuid or "").endswith(device.uuid)]
+    return max(slices, key=lambda card: card.process or 0, default=None)
 
 
 def index_of(device: Device, cards: Sequence[DriverReading]) -> int:
@@ -175,4 +196,5 @@ def _combine_one(card: DriverReading, pools: Sequence[PoolReading]) -> Gpu:
         allocated=allocated,
         reserved=reserved,
         unified=card.unified or device.backend == "mps",
+        allowed=pools[0].limit if len(pools) == 1 else None,
     )

@@ -46,8 +46,10 @@ class Protection:
     """What the guard can do at this moment."""
 
     mode: GuardMode
-    is_supported: bool
+    can_hook: bool
+    """The allocator hook exists for this OS."""
     has_signal: bool
+    signal: str
     has_watchdog: bool
     has_hook: bool
     hooks_numpy: bool | None
@@ -77,4 +79,4 @@ def ram_limit_ceiling(limit: int, start: int) -> int:
 
 def has_ample_swap(room: Headroom) -> bool:
     """Whether swap is enough to matter. Less only adds a minute of thrashing before the kill."""
-    return room.swap_free >= room.limit // 2
+    return room.pages_freely or room.swap_free >= room.limit // 2

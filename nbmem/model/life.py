@@ -1,8 +1,11 @@
 """What the journal knows of a kernel's life, apart from its samples and cells."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nbmem.model.value import Value
+
+System = Literal["linux", "windows", "macos"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +42,4 @@ class Death(Value):
     crash: str | None = None
     """Python's last words, such as `Segmentation fault`."""
     line: int | None = None
+    system: System = "linux"

@@ -203,6 +203,8 @@ class Machine:
     own_pids: frozenset[int] = frozenset()
     own_pools: Mapping[int, int] = field(default_factory=dict)
     """By card index, what the kernel's frameworks have reserved."""
+    greedy_pools: frozenset[int] = frozenset()
+    """The cards on which a framework does not tell that, and takes what it can."""
     probes: tuple[Probe, ...] = ()
     shm: SharedMemory | None = None
     paging: Paging | None = None

@@ -46,6 +46,8 @@ class Headroom:
     cache: int | None = None
     """The reclaimable part of `available`."""
     swap_free: int = 0
+    pages_freely: bool = False
+    """The OS pages to disk as a matter of course, so full RAM alone is no danger."""
 
 
 @dataclass(frozen=True, slots=True)

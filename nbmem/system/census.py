@@ -1,5 +1,6 @@
 """Every process that can be seen, by name and size. Command lines never leave this file."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,14 +62,12 @@ def has_started_gpu_runtime(root: Path, pid: int) -> bool:
 def _without_proc() -> Census:
     import psutil
 
-    rows = [p.info for p in psutil.process_iter(["pid", "ppid", "name", "memory_info", "cmdline"])]
-    sizes = {row["pid"]: row["memory_info"].rss for row in rows if row["memory_info"]}
-    return Census(
-        {
-            row["pid"]: Process(row["pid"], row["name"] or "", size, anonymous=size)
-            for row in rows
-            if (size := sizes.get(row["pid"]))
-        },
-        {row["pid"]: row["ppid"] for row in rows},
-        frozenset(row["pid"] for row in rows if _KERNEL.search(" ".join(row["cmdline"] or ()))),
-    )
+    processes, parents, kernels = {}, {}, set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):  # the system's own, or ended meanwhile
+            pid, size = process.pid, process.memory_info().rss
+            processes[pid] = Process(pid, process.name(), size, anonymous=size)
+            parents[pid] = process.ppid()
+            if _KERNEL.search(" ".join(process.cmdline())):
+                kernels.add(pid)
+    return Census(processes, parents, frozenset(kernels))

@@ -2,9 +2,11 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
-ROOT = Path("/")
+# Under Wine, Linux's own `/proc` and `/sys` show through.
+ROOT = Path("/" if sys.platform == "linux" else os.devnull)
 
 _FIGURE = re.compile(r"^([\w()]+):?[ \t]+(\d+)( kB)?$", re.MULTILINE)
 

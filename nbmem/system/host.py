@@ -22,7 +22,11 @@ def read_memory(root: Path) -> HostMemory:
         return HostMemory.from_meminfo(info)
     import psutil
 
-    ram, swap = psutil.virtual_memory(), psutil.swap_memory()
+    ram = psutil.virtual_memory()
+    try:
+        swap = psutil.swap_memory()
+    except RuntimeError:  # Windows' performance counters can be turned off
+        return HostMemory(ram.total, None, ram.available)
     return HostMemory(ram.total, None, ram.available, swap_total=swap.total, swap_used=swap.used)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from nbmem.model.errors import BadInput
 from nbmem.model.readings import Headroom, LimitSource
 from nbmem.model.sizes import MIB, parse_size
+from nbmem.system.backends import backend
 from nbmem.system.cgroups import Cgroup, find_cgroups
 from nbmem.system.files import ROOT, read_figures
 
@@ -53,6 +54,8 @@ class Limits:
         return _tightest([enforced, *declared])
 
     def _host(self) -> Headroom:
+        if room := backend.host_room():
+            return room
         info = read_figures(self.meminfo_file, "MemTotal", "MemAvailable", "MemFree", "SwapFree")
         if "MemTotal" not in info:
             import psutil

@@ -1,15 +1,17 @@
 """The one gateway to NVML. It creates no CUDA context, and any figure may be unknown."""
 
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from nbmem.model.gpus import DriverReading, GpuProcess, is_unified_name
 from nbmem.model.sizes import MIB
 from nbmem.system.backends import backend
-from nbmem.system.files import read_text
+from nbmem.system.files import ROOT, read_text
 
 T = TypeVar("T")
 
@@ -52,7 +54,16 @@ def read_cards(pid: int, workers: Collection[int] = ()) -> tuple[DriverReading, 
     if library() is None:
         return None
     count = ask("nvmlDeviceGetCount") or 0
-    return tuple(_read_card(index, pid, workers) for index in range(count))
+    cards, spare_indices = [], itertools.count(count)
+    for index in range(count):
+        handle = ask("nvmlDeviceGetHandleByIndex", index)
+        # Of a GPU that is divided, only the slices have figures, and CUDA sees only them.
+        slices = _mig_slices(handle) if handle else []
+        parent = ask("nvmlDeviceGetUUID", handle) if slices else None
+        for position, part in enumerate(slices or [handle]):
+            number = next(spare_indices) if position else index
+            cards.append(replace(_read_card(number, part, pid, workers), parent_uuid=parent))
+    return tuple(cards)
 
 
 def within(seconds: float, reading: Callable[[], T]) -> T | None:
@@ -64,8 +75,14 @@ def within(seconds: float, reading: Callable[[], T]) -> T | None:
     return results[0] if results else None
 
 
-def _read_card(index: int, pid: int, workers: Collection[int]) -> DriverReading:
-    handle = ask("nvmlDeviceGetHandleByIndex", index)
+def _mig_slices(handle: Any) -> list[Any]:
+    if not (ask("nvmlDeviceGetMigMode", handle) or [False])[0]:
+        return []
+    places = range(ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
+    return [part for n in places if (part := ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, n))]
+
+
+def _read_card(index: int, handle: Any, pid: int, workers: Collection[int]) -> DriverReading:
     if handle is None:
         return DriverReading(index)
     name = ask("nvmlDeviceGetName", handle)
@@ -96,10 +113,19 @@ def _read_processes(handle: Any) -> tuple[GpuProcess, ...] | None:
         return None
     drawing = ask("nvmlDeviceGetGraphicsRunningProcesses", handle) or []
     sizes = {entry.pid: entry.usedGpuMemory for entry in [*drawing, *computing]}
+    clients = ask("nvmlDeviceGetMPSComputeRunningProcesses", handle) or []
+    served = {entry.pid: entry.usedGpuMemory for entry in clients if entry.pid not in sizes}
+    processes = [GpuProcess(pid, size, _name_of(pid)) for pid, size in (sizes | served).items()]
+    rest = sum(filter(None, served.values()))
     return tuple(
-        GpuProcess(pid, size, (read_text(f"/proc/{pid}/comm") or "").strip() or None)
-        for pid, size in sizes.items()
+        replace(p, used=p.used - rest) if p.is_mps_server and p.used and p.used > rest else p
+        for p in processes
     )
+
+
+def _name_of(pid: int) -> str | None:
+    path = read_text(ROOT / f"proc/{pid}/comm") or ask("nvmlSystemGetProcessName", pid) or ""
+    return os.path.basename(path.strip()) or None
 
 
 def _share(
@@ -110,7 +136,8 @@ def _share(
     if sizes := [process.used for process in processes if process.pid in pids]:
         return None if None in sizes else sum(filter(None, sizes))
     # Absence means zero only if the list is whole and uses our pids; in containers it may not.
-    is_local = all(backend.read_stat(process.pid) for process in processes)
+    # And an MPS server is listed with all that its clients hold.
+    is_local = all(backend.read_stat(p.pid) and not p.is_mps_server for p in processes)
     listed = sum(process.used or 0 for process in processes)
     is_whole = used is not None and used - listed < _LESS_THAN_A_CONTEXT
     return 0 if is_local and is_whole else None

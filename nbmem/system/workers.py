@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from nbmem.system.backends import backend
-from nbmem.system.files import read_figures
+from nbmem.system.files import ROOT, read_figures
 
 
 class Descendants:
@@ -14,6 +14,7 @@ class Descendants:
     def __init__(self, pid: int) -> None:
         self.parents: dict[int, int] = {}
         self._pid = pid
+        self._started = stat.started if (stat := backend.read_stat(pid)) else 0
         self._newest_pid: int | None = None
         self._seen: set[int] = set()
         self._found: dict[int, float] = {}
@@ -37,6 +38,8 @@ class Descendants:
         self._seen = pids
         self._found = {pid: started for pid, started in self._found.items() if pid in pids}
         self.parents = {pid: self.parents[pid] for pid in self._found}
+        # Windows leaves an orphan its parent's pid, which may since have become the kernel's.
+        new = {pid: stat for pid, stat in new.items() if stat.started >= self._started}
         while born := [
             p for p, s in new.items() if s.parent in self._found or s.parent == self._pid
         ]:
@@ -77,7 +80,7 @@ def measure_shares(pid: int, workers: Collection[int]) -> dict[int, Share] | Non
 
 
 def _rollup(pid: int) -> dict[str, int]:
-    return read_figures(f"/proc/{pid}/smaps_rollup")
+    return read_figures(ROOT / f"proc/{pid}/smaps_rollup")
 
 
 def _private_size(pid: int, rollup: dict[str, int]) -> int:
@@ -87,5 +90,5 @@ def _private_size(pid: int, rollup: dict[str, int]) -> int:
 
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
-    except psutil.Error:
-        return 0
+    except psutil.Error:  # macOS denies it for any other process
+        return backend.anonymous_size(pid) or 0

@@ -3,10 +3,12 @@
 import os
 import re
 import select
+import signal
 import time
 from collections.abc import Sequence
 
 from nbmem.model.life import Death, Identity
+from nbmem.model.readings import Headroom
 from nbmem.system.backends import backend, is_running
 from nbmem.system.cgroups import Cgroup, count_oom_kills
 
@@ -90,14 +92,24 @@ class DeathEvidence:
                 time.sleep(0.002)
             else:
                 select.select([notice], [], [], 0.01)
-        status = backend.read_wait_status(pid, started, notice)
+        ending = backend.read_exit(pid, started, notice)
         kills = count_oom_kills(self._cgroups)
         self.read_dumps()
         crash = re.search(r"Fatal Python error: (.*)", self._dump)
         return Death(
-            os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
-            os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else None,
+            ending.signal,
+            ending.code,
             None if kills is None else kills != self._kills or self.is_alert,
             crash[1] if crash else None,
             self.line() if crash else None,
+            backend.name,
         )
+
+
+def is_vscodes_doing(death: Death, room: Headroom) -> bool:
+    """VS Code restarts a kernel with SIGTERM, or `taskkill`. So does earlyoom, if RAM is short."""
+    if death.crash or death.oom_counter_rose or room.available + room.swap_free < room.limit * 0.12:
+        return False
+    if death.system == "windows":
+        return death.exit_code in (1, None)
+    return death.signal == signal.SIGTERM or (death.signal, death.exit_code) == (None, None)

@@ -11,9 +11,9 @@ from nbmem.model.guard import WorkerKill
 from nbmem.model.readings import Headroom
 from nbmem.model.sizes import MIB
 from nbmem.system.backends import is_running
-from nbmem.system.files import read_figures
+from nbmem.system.files import ROOT, read_figures
 from nbmem.watchdog.guard_policy import CellGuard
-from nbmem.watchdog.protocol import GUARD_SIGNAL, Channel, Raised
+from nbmem.watchdog.protocol import GUARD_SIGNAL, WAKE, Channel, Raised
 from nbmem.watchdog.workers import WorkerSizes
 
 _CLAMP_SECONDS = 2.0
@@ -42,8 +42,14 @@ class _Strike:
 
 class Enforcer:
     def __init__(
-        self, pid: int, urgent: Channel, workers: WorkerSizes, record: Callable[[WorkerKill], None]
+        self,
+        pid: int,
+        urgent: Channel,
+        workers: WorkerSizes,
+        record: Callable[[WorkerKill], None],
+        bell: Channel | None = None,
     ) -> None:
+        self._bell = bell
         self._pid = pid
         self._urgent = urgent
         self._workers = workers
@@ -58,7 +64,9 @@ class Enforcer:
 
     def signal_kernel(self) -> None:
         """Signals the kernel. Linux prefers its main thread."""
-        if GUARD_SIGNAL:
+        if self._bell:
+            self._bell.send_raw(WAKE)
+        else:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, GUARD_SIGNAL)
 
@@ -124,8 +132,8 @@ class Enforcer:
 
     def _kill(self, kill: WorkerKill) -> None:
         if is_running(kill.pid, self._workers.started[kill.pid]):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(kill.pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                os.kill(kill.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
                 self._urgent.send(kill)
                 self._record(kill)
 
@@ -135,10 +143,9 @@ class Enforcer:
         Some libraries abort instead, so this waits until the kill is all but certain. The slack
         is for the kernel's other threads.
         """
-        import resource
+        if size := read_figures(ROOT / f"proc/{self._pid}/status", "VmData").get("VmData"):
+            import resource
 
-        size = read_figures(f"/proc/{self._pid}/status", "VmData").get("VmData")
-        if size and hasattr(resource, "prlimit"):
             with contextlib.suppress(OSError, ValueError):
                 usual = resource.prlimit(self._pid, resource.RLIMIT_DATA)
                 clamp = (size + slack) // MIB * MIB + CLAMP_MARK

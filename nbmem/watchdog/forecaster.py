@@ -19,8 +19,8 @@ class Forecaster:
         """Returns whether there is news in `latest`. `room` is what RAM has left for `own`."""
         pools: dict[int | None, tuple[int, int]] = {None: (own, own + room)}
         for gpu in gpus:
-            if gpu.live is not None and gpu.device_free is not None and not gpu.unified:
-                pools[gpu.index] = gpu.live, max(gpu.live, gpu.reserved or 0) + gpu.device_free
+            if gpu.live is not None and gpu.room is not None and not gpu.unified:
+                pools[gpu.index] = gpu.live, gpu.live + gpu.room
         for key, (size, _) in pools.items():
             if key not in self._trends:
                 self._trends[key] = Trend(key)

@@ -19,7 +19,8 @@ _SELDOM_REUSED = 900
 class Connection(NamedTuple):
     events: Channel
     urgent: Channel
-    dumps: OwnedDescriptor | None
+    dumps: OwnedDescriptor | None = None
+    bell: socket.socket | None = None
 
     def is_open(self) -> bool:
         has_dumps = self.dumps is None or self.dumps.is_intact()
@@ -30,6 +31,8 @@ class Connection(NamedTuple):
         self.urgent.close()
         if self.dumps:
             self.dumps.close()
+        if self.bell:
+            self.bell.close()
 
 
 def launch() -> Connection:
@@ -37,12 +40,11 @@ def launch() -> Connection:
     (events, far_events), (urgent, far_urgent) = socket.socketpair(), socket.socketpair()
     with far_events, far_urgent:
         try:
-            dumps = _spawn(far_events, far_urgent)
+            return _spawn(Connection(Channel(events), Channel(urgent)), far_events, far_urgent)
         except OSError:
             events.close()
             urgent.close()
             raise
-    return Connection(Channel(events), Channel(urgent), OwnedDescriptor(dumps) if dumps else None)
 
 
 def _command(*handles: int) -> list[str]:
@@ -54,12 +56,14 @@ def _command(*handles: int) -> list[str]:
         f"import sys; sys.path = [p for p in sys.path if p] + {list(map(str, path))!r}; "
         f"from nbmem.watchdog.main import main; main({list(handles)})"
     )
-    return [sys.executable, "-S", "-c", program, "nbmem-watchdog", str(os.getpid())]
+    # In a virtual environment on Windows, `sys.executable` only starts the real one as a child.
+    python = vars(sys)["_base_executable"] if sys.platform == "win32" else sys.executable
+    return [python, "-S", "-c", program, "nbmem-watchdog", str(os.getpid())]
 
 
 if sys.platform == "win32":
 
-    def _spawn(*sockets: socket.socket) -> int | None:
+    def _spawn(connection: Connection, *sockets: socket.socket) -> Connection:
         process = subprocess.Popen(
             _command(),
             stdin=subprocess.PIPE,
@@ -68,13 +72,15 @@ if sys.platform == "win32":
             creationflags=subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP,
         )
         assert process.stdin
-        with process.stdin as shares:
-            shares.writelines(end.share(process.pid).hex().encode() + b"\n" for end in sockets)
-        return None
+        bell, far_bell = socket.socketpair()
+        with process.stdin as shares, far_bell:
+            ends = (*sockets, far_bell)
+            shares.writelines(end.share(process.pid).hex().encode() + b"\n" for end in ends)
+        return connection._replace(bell=bell)
 
 else:
 
-    def _spawn(*sockets: socket.socket) -> int | None:
+    def _spawn(connection: Connection, *sockets: socket.socket) -> Connection:
         import fcntl
 
         far_dumps, dumps = os.pipe()
@@ -100,4 +106,4 @@ else:
             raise
         finally:
             os.close(far_dumps)
-        return dumps
+        return connection._replace(dumps=OwnedDescriptor(dumps))

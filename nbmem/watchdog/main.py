@@ -18,7 +18,7 @@ from nbmem.model.sizes import MIB
 from nbmem.system.backends import backend
 from nbmem.system.limits import Limits
 from nbmem.watchdog import protocol
-from nbmem.watchdog.death_evidence import DeathEvidence
+from nbmem.watchdog.death_evidence import DeathEvidence, is_vscodes_doing
 from nbmem.watchdog.enforcer import Enforcer
 from nbmem.watchdog.forecaster import Forecaster
 from nbmem.watchdog.gpus import GpuPoller
@@ -40,7 +40,12 @@ _DYING_SECONDS = 60  # unmapping hundreds of GB takes a while
 
 class Watchdog:
     def __init__(
-        self, hello: protocol.Hello, events: Channel, urgent: Channel, dumps: int | None
+        self,
+        hello: protocol.Hello,
+        events: Channel,
+        urgent: Channel,
+        dumps: int | None,
+        bell: Channel | None,
     ) -> None:
         pid = hello.identity.pid
         self._events, self._urgent = events, urgent
@@ -52,7 +57,9 @@ class Watchdog:
         self._samples = CellSamples()
         self._recorder = Recorder(hello.journal, hello.identity)
         self._evidence = DeathEvidence(hello.identity, self._limits.cgroups, dumps)
-        self._enforcer = Enforcer(pid, urgent, self._workers, partial(self._recorder.add, "kill"))
+        record_kill = partial(self._recorder.add, "kill")
+        self._enforcer = Enforcer(pid, urgent, self._workers, record_kill, bell)
+        self._is_vscode = hello.is_vscode
         self._rescue = Rescue(pid, urgent, self._limits.enforced)
         self._size_at_last_survey = 0
         self._unread_news = b""
@@ -152,6 +159,8 @@ class Watchdog:
 
     def _begin(self, started: protocol.Started) -> None:
         self._running = started
+        if started.cell and (started.cell[1] or "").startswith(protocol.VSCODE_CELL):
+            self._is_vscode = True
         self._older_workers = frozenset(self._workers.started)
         self._samples.forget_before(started.since)
         self._evidence.forget_line()
@@ -299,7 +308,8 @@ class Watchdog:
         # First, since the parent may reap the zombie at any moment.
         death = self._evidence.await_death(_DYING_SECONDS if self._process.read() is None else 2)
         self._hear([item for item in self._events.receive() if not isinstance(item, protocol.Ask)])
-        if death and not self._said_goodbye:
+        is_restart = death and self._is_vscode and is_vscodes_doing(death, self._room)
+        if death and not self._said_goodbye and not is_restart:
             self._recorder.add("death", death)
         else:
             self._recorder.add("end", None)
@@ -307,14 +317,14 @@ class Watchdog:
 
 def main(handles: list[int]) -> None:
     if sys.platform == "win32":
-        sockets, dumps = [socket.fromshare(bytes.fromhex(input())) for _ in range(2)], None
+        sockets, dumps = [socket.fromshare(bytes.fromhex(input())) for _ in range(3)], None
     else:
         # Copies get low numbers, which `select` needs; the kernel's may be above 1023.
         *ends, dumps = map(os.dup, handles)
         sockets = [socket.socket(fileno=end) for end in ends]
-    events, urgent = map(Channel, sockets)
+    events, urgent, *bell = map(Channel, sockets)
     while events.is_open:
         select.select([events.socket], [], [])
         if messages := events.receive():
-            Watchdog(messages[0], events, urgent, dumps).run(messages[1:])
+            Watchdog(messages[0], events, urgent, dumps, next(iter(bell), None)).run(messages[1:])
             return

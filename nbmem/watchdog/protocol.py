@@ -4,12 +4,14 @@ They share two private sockets. The *events* socket carries everything from the 
 answers and forecasts; the watchdog reads it on its own beat, so that a cell does not pay for
 waking it. The *urgent* socket always wakes it: it carries `WAKE`, `HANDLED` and `RELIEVED` one way,
 and the guard's alarms and kills the other. A pipe carries faulthandler's stack dumps, whose many
-small writes would fill a socket.
+small writes would fill a socket. Windows has no signals between processes; there a third socket,
+the *bell*, takes the place of the pipe.
 """
 
 import pickle
 import signal
 import socket
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +34,13 @@ STARTED = 0  # then the fields of `Started`
 ENDED = 1  # then its `RawRecord` or `CellRecord`, or None
 UNASKED = 0  # an answer's serial
 
-# Ignored by default, so one that arrives after unloading or an `exec` does no harm.
-GUARD_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+if sys.platform == "win32":
+    GUARD_SIGNAL = signal.SIGBREAK  # a thread of the kernel raises it when the bell rings
+else:
+    # Ignored by default, so one that arrives after unloading or an `exec` does no harm.
+    GUARD_SIGNAL = signal.SIGURG
+
+VSCODE_CELL = "vscode-notebook-cell:"  # how its cells' ids begin
 
 # A message must fit the socket's buffer, since a busy kernel cannot send the rest of it.
 MAX_SOURCE = 20_000  # characters
@@ -45,6 +52,7 @@ _MAX_BACKLOG = 2 * MIB
 class Hello(NamedTuple):
     identity: Identity
     journal: Path | None
+    is_vscode: bool = False
 
 
 class Started(NamedTuple):
@@ -151,6 +159,8 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
+        if connection.family != getattr(socket, "AF_UNIX", None):  # Windows pairs them over TCP
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self.is_open = True
         self._descriptor = OwnedDescriptor(connection.fileno())

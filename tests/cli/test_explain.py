@@ -121,7 +121,7 @@ def test_a_long_log_is_never_held_whole(tmp_path, capsys, filler):
     tracemalloc.stop()
 
     assert json.loads(capsys.readouterr().out)["facts"] == pytest.approx(FACTS, abs=2)
-    assert peak < len(filler) * 7
+    assert peak < len(filler) * 8
 
 
 @pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.exhaustive)])

@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
+
+import psutil
 
 from tests.rigs.notebook import KernelDied, Notebook, wait_until
 
@@ -75,7 +78,8 @@ UNSTOPPABLE = {
         "rows = side.join(side, on='key')",
     ),
     "Polars, read_parquet": (
-        f"{POLARS}\npl.select(a=pl.repeat(1.5, 2**20, eager=True)).write_parquet('part.parquet')",
+        # All values differ: QEMU 7.2 gets the instruction wrong that decodes a dictionary.
+        f"{POLARS}\npl.select(a=pl.int_range(2**20) / 3).write_parquet('part.parquet')",
         "rows = pl.read_parquet(['part.parquet'] * 150)",
     ),
     "Polars, a range": (POLARS, "rows = pl.int_range(ROOM // 6, eager=True)"),
@@ -236,11 +240,23 @@ def unguarded(name):
     return None
 
 
+def end_the_thrashing(pid, seen):
+    """Under emulation, Linux drops and rereads its cache for minutes before it kills."""
+    [journal] = Path(os.environ["SMALLBOX_OUT"]).glob(f"*-{pid}-*.jsonl")
+    while psutil.pid_exists(pid) and '"kind":"saved"' not in journal.read_text():
+        time.sleep(2)
+    time.sleep(20)
+    if psutil.pid_exists(pid) and "is_whole" not in seen:
+        seen["was_thrashing"] = True
+        os.kill(pid, signal.SIGKILL)
+
+
 def rescued(name):
     """Each runs in a new kernel, since a stopped one may still have threads that grow."""
     notebook, (setup, source) = kernel(), UNSTOPPABLE[name]
     notebook.run(f"zeros = None\n{setup}\n{EARLIER_WORK}\n{MEASURE}")
     expected, seen = notebook.evaluate(ITS_VALUES), {"died": False}
+    threading.Thread(target=end_the_thrashing, args=[notebook.pid, seen], daemon=True).start()
     try:
         seen["error"] = notebook.run(source, check=False).error
         if "background" in name:
@@ -255,7 +271,6 @@ def rescued(name):
     finally:
         notebook.restart(now=False)
         notebook.run("%load_ext nbmem")
-    print(name, {key: value for key, value in seen.items() if key != "greeting"}, flush=True)
     return seen
 
 

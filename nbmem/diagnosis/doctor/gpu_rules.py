@@ -127,7 +127,7 @@ def _others(card: DriverReading, machine: Machine) -> tuple[list[GpuProcess], in
     own = (card.process or 0) + (card.workers or 0)
     if not card.process and card.index in machine.own_pools:
         pool = machine.own_pools[card.index]
-        itself = presumed_self(others, pool)
+        itself = presumed_self(others, pool, card.index in machine.greedy_pools)
         others = [process for process in others if process is not itself]
         own += (itself and itself.used) or pool + context_allowance(card.capacity or 0)
     listed = sum(process.used or 0 for process in others)

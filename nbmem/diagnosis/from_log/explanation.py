@@ -30,7 +30,7 @@ _PROGRAMS = {
     "opencv": "OpenCV",
     "sklearn": "scikit-learn",
     "openblas": "OpenBLAS",
-    **{name: name.upper() for name in ("xla", "rmm", "nccl", "cuda", "lsf", "pbs")},
+    **{name: name.upper() for name in ("xla", "nccl", "cuda", "lsf", "pbs")},
     **{name: name for name in ("pandas", "joblib", "systemd", "llama.cpp", "bitsandbytes")},
 }
 _EVENTS: dict[Kind, str] = {

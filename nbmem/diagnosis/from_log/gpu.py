@@ -34,7 +34,6 @@ _OWN_REMEDIES = {
 }
 _POOL_SETTINGS = {
     **{key: framework.pool_limit for key, framework in FRAMEWORKS.items() if framework.pool_limit},
-    "rmm": "`maximum_pool_size`; without one, the pool stops at the GPU's size",
     "onnxruntime": "the provider's `gpu_mem_limit`",
 }
 

@@ -144,7 +144,9 @@ def _process_limit(failure: GpuFailure) -> Finding:
         f"It may use {format_size(failure.allowed)}. It had {format_size(counted)}, and asked "
         f"for {format_size(failure.requested)} more."
     )
-    if is_mps:
+    if failure.framework.remedy:
+        remedy = failure.framework.remedy
+    elif is_mps:
         remedy = Remedy(
             "`PYTORCH_MPS_HIGH_WATERMARK_RATIO` sets the limit.",
             cost="the GPU shares the Mac's RAM, so a higher one can freeze the system",

@@ -149,11 +149,16 @@ def divide(failure: GpuFailure) -> Division | None:
     return Division(f"{name}: {format_size(failure.whole)}", tuple(slices))
 
 
-def presumed_self(processes: Sequence[GpuProcess], pool: int) -> GpuProcess | None:
-    """Guesses our process where a container hides its pid: the smallest that holds our pool."""
+def presumed_self(
+    processes: Sequence[GpuProcess], pool: int, is_greedy: bool = False
+) -> GpuProcess | None:
+    """Guesses our process where a container hides its pid: the smallest that holds our pool.
+
+    A greedy framework has taken most of what was free, so it is the largest.
+    """
     least = pool * 0.99  # printed figures are rounded
     fitting = [process for process in processes if process.used and process.used >= least]
-    return min(fitting, key=lambda process: process.used or 0, default=None)
+    return (max if is_greedy else min)(fitting, key=lambda process: process.used or 0, default=None)
 
 
 def context_allowance(capacity: int) -> int:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nbmem.diagnosis.gpu_causes.ranking import GpuFailure
+from nbmem.diagnosis.gpu_causes.ranking import GpuFailure, presumed_self
 from nbmem.model.frameworks import FRAMEWORKS
-from nbmem.model.gpus import DriverReading, PoolReading, card_of, index_of
+from nbmem.model.gpus import DriverReading, GpuProcess, PoolReading, card_of, index_of
 from nbmem.model.message import Message
 from nbmem.model.sizes import MIB
 
@@ -33,6 +33,7 @@ def reconstruct(
         expandable_segments=is_expandable,
         framework=FRAMEWORKS[pool.framework],
     )
+    failure = replace(failure, allowed=failure.allowed or pool.limit)
     pooled_now = pool.allocated if pool.reserved is None else pool.reserved
     if failure.allocated is None or failure.reserved is None:
         failure = replace(failure, allocated=pool.allocated, reserved=pooled_now)
@@ -40,15 +41,27 @@ def reconstruct(
         return replace(failure, capacity=failure.capacity or pool.device.capacity)
     if failure.capacity is None:
         failure = replace(failure, capacity=card.capacity or pool.device.capacity, free=card.free)
-    if card.process and pool.reserved is None:  # TensorFlow's pool is all that the process has
-        own = card.process - sum(other.reserved or 0 for other in others)
-        failure = replace(failure, reserved=max(own, pool.allocated), process_used=card.process)
+    process = card.process
+    if not process and (itself := _presumed(card, pool)):
+        process, failure = itself.used, replace(failure, presumed_pid=itself.pid)
+    if process and pool.reserved is None:  # TensorFlow's pool is all that the process has
+        own = process - sum(other.reserved or 0 for other in others)
+        failure = replace(failure, reserved=max(own, pool.allocated), process_used=process)
     elif card.process:
         outside = max(0, card.process - pooled_now)
         failure = replace(failure, process_used=failure.pooled + outside, presumed_pid=None)
     if card.processes is not None:
         ours = (own_pid, failure.presumed_pid)
-        failure = replace(failure, neighbours=tuple(p for p in card.processes if p.pid not in ours))
+        # An MPS server's figure has this process's memory in it.
+        listed = (p for p in card.processes if p.pid not in ours and not p.is_mps_server)
+        failure = replace(failure, neighbours=tuple(listed))
     if failure.process_used and not failure.neighbours and failure.rest < _ROUNDING:
         failure = replace(failure, process_used=failure.process_used + failure.rest)
     return failure
+
+
+def _presumed(card: DriverReading, pool: PoolReading) -> GpuProcess | None:
+    """Where NVML gives the host's pids, a pool of unknown size would pass for a neighbour."""
+    if pool.reserved is not None:
+        return None
+    return presumed_self(card.processes or (), max(pool.peak or 0, pool.allocated), is_greedy=True)

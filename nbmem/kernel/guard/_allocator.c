@@ -369,5 +369,11 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_allocator", NUL
 PyMODINIT_FUNC PyInit__allocator(void)
 {
     pthread_atfork(NULL, NULL, disarm_in_child);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* Allocators never had the GIL, and only the cell's thread calls the functions above. */
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
 }

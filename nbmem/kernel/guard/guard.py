@@ -54,9 +54,7 @@ class Guard:
         self._signals.release()
 
     def on_new_watchdog(self, connection: Connection | None) -> None:
-        self._signals.direct_dumps(
-            connection.dumps.number if connection and connection.dumps else None
-        )
+        self._signals.connect(connection)
         if connection and self._session.ram_limit:
             connection.events.send(protocol.RamLimit(self._session.ram_limit))
 
@@ -65,8 +63,9 @@ class Guard:
         self._on_setting()
         return Protection(
             mode=self._session.settings.guard,
-            is_supported=backend.has_guard,
+            can_hook=backend.name == "linux",
             has_signal=self._signals.claim(),
+            signal=protocol.GUARD_SIGNAL.name,
             has_watchdog=self._session.link.is_connected,
             has_hook=self._hook.is_built,
             hooks_numpy=self._hook.has_numpy,
@@ -94,7 +93,7 @@ class Guard:
         """Bound what the running cell adds from now on, whatever the mode; None lifts the bound."""
         if bound is not None:
             if not self._signals.claim():
-                raise BadInput("--limit needs Linux, and the signal SIGURG to itself")
+                raise BadInput(f"--limit needs the signal {protocol.GUARD_SIGNAL.name} to itself")
             self._load_stopper()
             self._bound_start = self._session.memory().committed
         self._bound, self._typed_bound = bound, typed or self._typed_bound

@@ -1,14 +1,19 @@
 """The guard's signal, and faulthandler's stack dumps. Both yield to whoever else wants them."""
 
+import _thread
+import contextlib
 import faulthandler
 import signal
+import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
 
-from nbmem.system.backends import backend
 from nbmem.system.signals import handler_address, is_signal_caught
+from nbmem.watchdog.launch import Connection
+from nbmem.watchdog.protocol import GUARD_SIGNAL
 
 
 class _DumpFile:
@@ -33,30 +38,39 @@ class Signals:
 
     def claim(self) -> bool:
         """Whether the guard has its signal. One that has been reset is taken again."""
-        if not backend.has_guard:
-            return False
-        if handler_address(signal.SIGURG) == self._dumping_address:
+        if handler_address(GUARD_SIGNAL) == self._dumping_address:
             return True  # `signal.signal` would have displaced faulthandler
         is_main = threading.current_thread() is threading.main_thread()
-        if not is_signal_caught(signal.SIGURG) and is_main:
-            faulthandler.unregister(signal.SIGURG)
-            signal.signal(signal.SIGURG, self._handler)
-            self._python_address = handler_address(signal.SIGURG)
+        if not is_signal_caught(GUARD_SIGNAL) and is_main:
+            _stop_dumping()
+            signal.signal(GUARD_SIGNAL, self._handler)
+            self._python_address = handler_address(GUARD_SIGNAL)
             self._dump_on_signal()
         return self._has_signal()
 
     def release(self) -> None:
-        self.direct_dumps(None)
-        if backend.has_guard and self._has_signal():
-            signal.signal(signal.SIGURG, signal.SIG_DFL)
+        self._direct_dumps(None)
+        if self._has_signal():
+            signal.signal(GUARD_SIGNAL, signal.SIG_DFL)
 
-    def direct_dumps(self, descriptor: int | None) -> None:
+    def connect(self, connection: Connection | None) -> None:
+        self._direct_dumps(connection.dumps.number if connection and connection.dumps else None)
+        if connection and connection.bell:
+            listen = threading.Thread(target=self._listen, args=[connection.bell], daemon=True)
+            listen.name = "nbmem guard"
+            listen.start()
+
+    def _listen(self, bell: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while bell.recv(1024):
+                if self._has_signal():
+                    _thread.interrupt_main(GUARD_SIGNAL)
+
+    def _direct_dumps(self, descriptor: int | None) -> None:
         """Makes the signal dump the stack from C, which works while the GIL is held."""
-        if not backend.has_guard:
-            return
         self._dumps = descriptor
         if self._has_signal():
-            faulthandler.unregister(signal.SIGURG)
+            _stop_dumping()
             self._dump_on_signal()
         if self._crash_file() and handler_address(signal.SIGSEGV) == self._crash_address:
             faulthandler.disable()
@@ -66,10 +80,15 @@ class Signals:
             self._crash_address = handler_address(signal.SIGSEGV)
 
     def _has_signal(self) -> bool:
-        is_ours = handler_address(signal.SIGURG) in (self._python_address, self._dumping_address)
-        return is_ours and signal.getsignal(signal.SIGURG) == self._handler
+        is_ours = handler_address(GUARD_SIGNAL) in (self._python_address, self._dumping_address)
+        return is_ours and signal.getsignal(GUARD_SIGNAL) == self._handler
 
     def _dump_on_signal(self) -> None:
         if self._dumps is not None:
-            faulthandler.register(signal.SIGURG, self._dumps, all_threads=False, chain=True)
-            self._dumping_address = handler_address(signal.SIGURG)
+            faulthandler.register(GUARD_SIGNAL, self._dumps, all_threads=False, chain=True)
+            self._dumping_address = handler_address(GUARD_SIGNAL)
+
+
+def _stop_dumping() -> None:
+    if sys.platform != "win32":
+        faulthandler.unregister(GUARD_SIGNAL)

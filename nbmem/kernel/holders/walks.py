@@ -19,7 +19,7 @@ from nbmem.kernel.holders.growth import read_level
 from nbmem.kernel.holders.roots import Roots, closed_figures
 from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
-from nbmem.model.gpus import Device, index_of
+from nbmem.model.gpus import index_of
 from nbmem.model.holders import Holder, OnGpu
 from nbmem.model.retention import Retention
 from nbmem.model.tally import Tally
@@ -148,8 +148,7 @@ def _add_libraries(walk: Walk, roots: Roots, deadline: float) -> None:
 
 def gpu_index(session: Session, place: str) -> int:
     backend, _, ordinal = place.partition(":")
-    device = frameworks.device(backend, int(ordinal)) or Device(backend, int(ordinal))
-    return index_of(device, session.cards())
+    return index_of(frameworks.device(backend, int(ordinal)), session.cards())
 
 
 def with_reason(holder: Holder, root: str, retention: Retention | None) -> Holder:

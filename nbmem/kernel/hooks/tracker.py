@@ -87,6 +87,7 @@ class Tracker:
         self._interrupter: _Interrupter | None = None
         self._main_thread = threading.main_thread().ident
         self._depth = 0
+        self._last_cell_id: str | None = None
         self._next_count = self._shell.execution_count
 
     def install(self) -> None:
@@ -95,7 +96,8 @@ class Tracker:
         self.guard.install()
         self._rescuer.install()
         session.link.on_connection = self._on_connection
-        session.link.start(protocol.Hello(session.identity, session.journal))
+        is_vscode = front_end.is_vscode(self._shell)
+        session.link.start(protocol.Hello(session.identity, session.journal, is_vscode))
         self._imports.install()
         self._forecasts.start()
         self._shell.events.register("pre_run_cell", self._before)
@@ -146,11 +148,16 @@ class Tracker:
     def _begin(self, info: Any) -> None:
         with _STARTING:
             source = info.raw_cell
+            if not info.store_history and front_end.is_background_request(
+                self._shell, info, self._last_cell_id
+            ):
+                return
             if ("del" in source or "None" in source) and not self._interrupter:
                 self._review.foresee_deletions(source)
             # `shell.execution_count` is already one ahead here on IPython 9.
             count = self._next_count if info.store_history else None
             cell = count, front_end.cell_id(self._shell, info), source, time.time()
+            self._last_cell_id = cell[1]
             if self._review.retry:
                 self._review.prepare_retry(cell[1], source)
             if self._session.clusters:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from nbmem.heap.retention import is_of
+from nbmem.kernel.holders.settling import await_return
 from nbmem.kernel.keep.parking import level
 from nbmem.kernel.keep.saves import chosen
 from nbmem.kernel.session import Session
@@ -61,6 +62,9 @@ def shrink(session: Session, name: str, apply: bool) -> Shrunk:
     }
     if apply:
         frame.apply(changes)
+    if apply:
+        level(session)  # collects the old columns
+        await_return(session, before, _saving(changes))
     return Shrunk(
         name=name,
         size=size,

@@ -32,7 +32,9 @@ def gpu_block(gpu: Gpu) -> Bar:
         return Bar(f"GPU {gpu.index}: unknown", (), gpu.name or "the driver gives no figures")
     share = f"{format_size(own)} of " if own is not None else ""
     capacity = format_size(gpu.capacity) if gpu.capacity else "an unknown capacity"
-    return Bar(f"GPU {gpu.index}: {share}{capacity}", gpu.slices(), gpu.name or "")
+    allowed = gpu.allowed and f"its framework may take {format_size(gpu.allowed)}"
+    aside = "; ".join(filter(None, [gpu.name, allowed or ""]))
+    return Bar(f"GPU {gpu.index}: {share}{capacity}", gpu.slices(), aside)
 
 
 def cluster_bar(cluster: Cluster) -> Bar:

@@ -9,10 +9,14 @@ if sys.platform == "linux":
     from nbmem.system.backends.linux import Linux
 
     backend = Linux()
-else:
-    from nbmem.system.backends.portable import MacOS, Windows
+elif sys.platform == "win32":
+    from nbmem.system.backends.windows import Windows
 
-    backend = Windows() if sys.platform == "win32" else MacOS()
+    backend = Windows()
+else:
+    from nbmem.system.backends.macos import MacOS
+
+    backend = MacOS()
 
 
 def is_running(pid: int, started: float | None) -> bool:

@@ -6,10 +6,11 @@ import mmap
 import os
 import re
 import struct
+import time
 
 from nbmem.model.readings import ProcessMemory
 from nbmem.model.sizes import MIB
-from nbmem.system.backends.protocol import Backend, ProcessReader, Stat
+from nbmem.system.backends.protocol import Backend, Exit, ProcessReader, Stat
 from nbmem.system.descriptors import OwnedDescriptor
 from nbmem.system.files import read_text
 
@@ -42,7 +43,7 @@ class _ProcReader(ProcessReader):
                     resident << 10, peak << 10, files << 10, virtual << 10, swapped << 10
                 )
                 return self._latest
-        from nbmem.system.backends.portable import PsutilReader
+        from nbmem.system.backends.through_psutil import PsutilReader
 
         return PsutilReader(self._pid).read()  # gVisor's `status` lacks these lines
 
@@ -78,7 +79,7 @@ class _ProcReader(ProcessReader):
 
 
 class Linux(Backend):
-    has_guard = True
+    name = "linux"
 
     def open_process(self, pid: int) -> ProcessReader:
         return _ProcReader(pid)
@@ -114,19 +115,32 @@ class Linux(Backend):
         descriptor: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
         return descriptor if descriptor >= 0 else None
 
-    def read_wait_status(self, pid: int, started: float | None, notice: int | None) -> int | None:
+    def read_exit(self, pid: int, started: float | None, notice: int | None) -> Exit:
         """Reads the exit status from the zombie, or from the pidfd on Linux 6.15 and later."""
         if (stat := self.read_stat(pid)) and stat.started == started:
-            return stat.wait_status
-        if notice is not None:
-            with contextlib.suppress(OSError):
-                info = fcntl.ioctl(notice, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
-                mask, status = struct.unpack("Q52xi", info)
-                return int(status) if mask & _PIDFD_INFO_EXIT else None
-        return None
+            # gVisor, which has no `clear_refs`, gives 0 however the process ended.
+            is_told = stat.wait_status or os.path.exists("/proc/self/clear_refs")
+            status = stat.wait_status if is_told else None
+        else:
+            status = None if notice is None else _status_of_reaped(notice)
+        if status is not None and os.WIFSIGNALED(status):
+            return Exit(signal=os.WTERMSIG(status))
+        return Exit(code=None if status is None else os.WEXITSTATUS(status))
 
     def trim_heap(self) -> None:
         import ctypes
 
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
             trim(ctypes.c_size_t(0))
+
+
+def _status_of_reaped(pidfd: int) -> int | None:
+    """While the parent is reaping it, neither the zombie nor the pidfd has the status."""
+    for _ in range(20):
+        with contextlib.suppress(OSError):
+            info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
+            mask, status = struct.unpack("Q52xi", info)
+            if mask & _PIDFD_INFO_EXIT:
+                return int(status)
+        time.sleep(0.002)
+    return None

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from nbmem.model.readings import ProcessMemory
+from nbmem.model.life import System
+from nbmem.model.readings import Headroom, ProcessMemory
 
 
 class Stat(NamedTuple):
@@ -11,6 +12,11 @@ class Stat(NamedTuple):
     """In the OS's own unit: with the pid, it tells a process from a later one of that number."""
     is_zombie: bool
     wait_status: int | None = None
+
+
+class Exit(NamedTuple):
+    signal: int | None = None
+    code: int | None = None
 
 
 class ProcessReader(Protocol):
@@ -34,7 +40,7 @@ class ProcessReader(Protocol):
 
 
 class Backend(Protocol):
-    has_guard: bool = False
+    name: System
 
     def open_process(self, pid: int) -> ProcessReader: ...
 
@@ -55,8 +61,12 @@ class Backend(Protocol):
         """A descriptor that becomes readable when the process ends."""
         return None
 
-    def read_wait_status(self, pid: int, started: float | None, notice: int | None) -> int | None:
+    def read_exit(self, pid: int, started: float | None, notice: int | None) -> Exit:
         """How a process ended, for one that is not its parent."""
+        return Exit()
+
+    def host_room(self) -> Headroom | None:
+        """None where `/proc/meminfo` tells it."""
         return None
 
     def trim_heap(self) -> None:

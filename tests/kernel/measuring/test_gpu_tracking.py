@@ -95,6 +95,7 @@ def test_every_quirk_degrades_to_unknown(start_gpu_notebook, tmp_path):
     for quirk, unknown in [
         ("host-pids", {"process"}),
         ("no-process-list", {"process"}),
+        ("mps", {"process"}),
         ("no-process-memory", {"process"}),
         ("no-memory-info", {"device_used"}),
         ("device-assert", set()),
@@ -110,6 +111,27 @@ def test_every_quirk_degrades_to_unknown(start_gpu_notebook, tmp_path):
         expected = {"capacity": 4 * GIB, "device_used": 800 * MIB, "process": 800 * MIB}
         expected |= {"reserved": 500 * MIB, "after": 500 * MIB, **dict.fromkeys(unknown)}
         assert {name: gpu[name] for name in expected} == expected, quirk
+
+
+def test_a_mig_slice_is_one_gpu_with_its_own_figures(start_gpu_notebook):
+    notebook = start_gpu_notebook("--quirk", "mig", "--capacity", "5GiB")
+
+    assert "kept 500 MiB on GPU 0" in notebook.run(SETUP + "a = take(500)").text
+
+    [gpu] = notebook.evaluate("nbmem.status().to_dict()")["gpus"]
+    assert gpu["uuid"].startswith("MIG-")
+    assert (gpu["capacity"], gpu["process"], gpu["reserved"]) == (5 * GIB, 800 * MIB, 500 * MIB)
+
+
+def test_an_mps_server_is_not_blamed_for_its_clients_memory(start_gpu_notebook):
+    notebook = start_gpu_notebook("--quirk", "mps", "--capacity", "4GiB")
+    notebook.run(SETUP + "a = take(3000)")
+
+    cell = notebook.run("b = take(2000)", check=False)
+
+    assert notebook.evaluate("nbmem.explain().causes") == ["live_tensors"]
+    assert "mps-server" not in cell.text
+    assert "Other processes hold" not in notebook.run("%nbmem doctor").text
 
 
 def test_without_nvml_the_framework_still_reports(start_gpu_notebook):

@@ -1,4 +1,4 @@
-"""macOS and Windows, through psutil."""
+"""What psutil tells on any OS."""
 
 import contextlib
 import socket
@@ -10,19 +10,17 @@ from nbmem.system.backends.protocol import Backend, ProcessReader, Stat
 
 
 class PsutilReader(ProcessReader):
-    def __init__(self, pid: int, peak_field: str = "") -> None:
+    def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._peak_field = peak_field
 
     def read(self) -> ProcessMemory | None:
         with contextlib.suppress(psutil.Error):
             if (memory := psutil.Process(self._pid).memory_info()).rss:
-                peak = getattr(memory, self._peak_field, None)
-                return ProcessMemory(memory.rss, peak, virtual=memory.vms)
+                return ProcessMemory(memory.rss, virtual=memory.vms)
         return None
 
 
-class _PsutilBackend(Backend):
+class PsutilBackend(Backend):
     def read_stat(self, pid: int) -> Stat | None:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
@@ -35,17 +33,7 @@ class _PsutilBackend(Backend):
 
     def anonymous_size(self, pid: int) -> int | None:
         memory = self.open_process(pid).read()
-        return memory.resident if memory else None
+        return memory.committed if memory else None
 
     def machine_id(self) -> str:
         return socket.gethostname()
-
-
-class MacOS(_PsutilBackend):
-    def open_process(self, pid: int) -> ProcessReader:
-        return PsutilReader(pid)
-
-
-class Windows(_PsutilBackend):
-    def open_process(self, pid: int) -> ProcessReader:
-        return PsutilReader(pid, "peak_wset")

@@ -1,0 +1,69 @@
+"""Runs on Windows' own CPython, in real kernels. Prints what it saw as one line of JSON."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.rigs.notebook import KernelDied, Notebook
+
+RUNAWAY = "rows = []\nwhile len(rows) < 700: rows.append(b'x' * 2**20)"
+EXIT = """
+import ctypes, time; time.sleep(0.5)
+ctypes.windll.kernel32.TerminateProcess(ctypes.c_void_p(-1), {})
+"""
+
+
+def in_a_virtual_environment(folder):
+    """Its `python.exe` only starts the real one, as a child."""
+    command = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip"]
+    subprocess.run([*command, folder / "env"], check=True, capture_output=True)
+    return str(folder / "env" / "Scripts" / "python.exe")
+
+
+def death(notebook, code):
+    try:
+        notebook.run(EXIT.format(code))
+    except KernelDied:
+        time.sleep(1)
+        notebook.restart(now=True)
+    return notebook.run("%load_ext nbmem").text
+
+
+def main():
+    folder = Path(tempfile.mkdtemp())
+    env = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    notebook = Notebook(folder, python=in_a_virtual_environment(folder), env=env, tcp=True)
+    seen = {"guard": notebook.run("%nbmem guard").text}
+    seen["flag"] = notebook.run("precious = 42; data = b'x' * (150 << 20)").text
+    seen["status"] = notebook.evaluate("nbmem.status().to_dict()")
+    seen["witness"] = (
+        psutil.Process(notebook.evaluate("__import__('os').getpid()")).memory_info().rss
+    )
+    seen["top"] = notebook.run("%nbmem top").text
+    notebook.run("%nbmem save precious")
+    seen["freed"] = notebook.evaluate("nbmem.free('data').ram")
+
+    stopped = notebook.run(f"%%memwatch --limit 150MiB\n{RUNAWAY}", check=False)
+    seen["limit"] = [stopped.error, *notebook.evaluate("[len(rows), precious]")]
+    notebook.run("%nbmem free rows\n%config NbMem.ram_limit = '400MiB'")
+    stopped = notebook.run(RUNAWAY, check=False)
+    seen["ram_limit"] = [stopped.error, *notebook.evaluate("[len(rows), precious]")]
+
+    notebook.run("%config NbMem.ram_limit = None")
+    seen["crash"] = death(notebook, 0xC0000005)
+    notebook.run("%nbmem restore")
+    seen["restored"] = notebook.evaluate("precious")
+    seen["commit"] = death(notebook, 0xC000012D)
+    seen["doctor"] = notebook.run("%nbmem doctor").text
+    seen["faults"] = notebook.journal("fault")
+    notebook.close()
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,9 @@
 """Fixtures that start real kernels, and the tiers that need more than Python."""
 
+import collections
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -63,6 +65,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    counters = collections.defaultdict(itertools.count)
+    for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and next(counters[item.function]) % sampled.kwargs["every"]:
+            item.add_marker("exhaustive")
+
     def wanted(item):
         if config.getoption("--real-gpu"):
             return item.get_closest_marker("any_gpu")

@@ -31,6 +31,7 @@ def on_a_gpu_of(tmp_path_factory):
             folder = tmp_path_factory.mktemp("gpu")
             launcher = [SIMGPU, "--state", folder / "card", "--capacity", capacity, "--"]
             kernels[capacity] = Notebook(folder, launcher=launcher)
+            kernels[capacity].run("%config NbMem.ram_limit = '6GiB'")  # bounds what is parked
         kernels[capacity].run(RESET)
         kernels[capacity].run(gpu_failures.PRELUDE)
         return kernels[capacity]
@@ -46,6 +47,7 @@ def on_a_gpu_of(tmp_path_factory):
     [*ON_GPU.values(), *(pytest.param(f, marks=pytest.mark.exhaustive) for f in LATER.values())],
     ids=[*ON_GPU, *LATER],
 )
+@pytest.mark.sampled(every=3)
 def test_on_a_gpu(on_a_gpu_of, failure):
     attempt = Attempt(on_a_gpu_of("15GiB"), failure)
     finding = attempt.first_finding()
@@ -122,6 +124,7 @@ def test_what_was_kept_comes_back(on_a_gpu_of, failure):
 
 
 @pytest.mark.parametrize("failure", ram_failures.FAILURES.values(), ids=ram_failures.FAILURES)
+@pytest.mark.sampled(every=2)
 def test_in_ram(notebook, failure):
     notebook.run(ram_failures.PRELUDE)
     notebook.run(f"%config NbMem.ram_limit = {notebook.resident() + ram_failures.ROOM}")

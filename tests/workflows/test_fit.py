@@ -142,6 +142,7 @@ def fit(notebook, arguments):
 
 @on_a_gpu
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(every=3)
 def test_the_batch_runs_and_one_of_a_third_more_does_not(gpu, name):
     source, subject, run = CASES[name]
     gpu.run(source)
@@ -183,6 +184,7 @@ def test_the_parts_and_the_options_hold(gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_the_answer_for_another_gpu_is_what_that_gpu_gives(start_gpu_notebook, gpu):
     small = start_gpu_notebook("--capacity", "6GiB")
     for notebook in (small, gpu):
@@ -203,6 +205,7 @@ def test_the_answer_for_another_gpu_is_what_that_gpu_gives(start_gpu_notebook, g
     ("width", "length", "needed", "cure"),
     [(4096, 8, 20.1, "Adafactor"), (1024, 170_000, 0, "mixed precision")],
 )
+@pytest.mark.sampled(every=2)
 def test_when_no_batch_fits_it_says_by_how_much_and_what_would(gpu, width, length, needed, cure):
     gpu.run(f"""
         model = nn.Sequential(*(nn.Linear({width}, {width}, device="cuda") for _ in range({width // 64 + 12 * (width < 2000)})))
@@ -273,6 +276,7 @@ def outcome():
         (2, "n == 8 or n < 4 or (open('waiting', 'w'), time.sleep(60))", "KeyboardInterrupt"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_training_on_the_cpu_is_the_same_with_and_without_it(
     notebook, earlier_steps, ending, error
 ):

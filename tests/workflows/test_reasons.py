@@ -106,6 +106,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(every=2)
 def test_the_flag_says_why_and_its_remedy_returns_what_it_promised(notebook, name):
     source, words, code = CASES[name]
     notebook.run("import numpy as np" + ", torch" * ("torch" in source))

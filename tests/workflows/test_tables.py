@@ -66,6 +66,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.sampled(every=2)
 def test_what_the_card_offers_to_delete_is_not_needed_by_the_rerun(notebook, use):
     notebook.run("""
         import duckdb, numpy as np, pandas as pd, pyarrow as pa, xgboost

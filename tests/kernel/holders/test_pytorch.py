@@ -50,6 +50,7 @@ WEIGHTS = 8 * 2049 * 2048 * 4
         "lambda layer, h: checkpoint(layer, h, use_reentrant=True)",
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_top_accounts_for_a_training_step(gpu_nb, run):
     gpu_nb.run(TRANSFORMER)
     gpu_nb.run(f"step({run}); torch._C._cuda_clearCublasWorkspaces()")

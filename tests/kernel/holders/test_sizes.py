@@ -87,6 +87,7 @@ RARER = (
     "case",
     [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in RARER)) for case in VALUES],
 )
+@pytest.mark.sampled(every=2)
 def test_a_size_is_what_the_process_grew_by(case, monkeypatch):
     library, expression = VALUES[case]
     pytest.importorskip(library or "numpy")

@@ -43,6 +43,7 @@ def busy_nb(new_nb):
     "container",
     ["collections.deque([item, 1])", "{item, 1}", "dict(a=item, b=1)", "Bag(a=item, b=1)"],
 )
+@pytest.mark.sampled(every=4)
 def test_small_containers_are_measured_and_traced(busy_nb, container):
     busy_nb.run(f"""
         blob = b"x" * (20 << 20)

@@ -37,6 +37,7 @@ def test_a_leak_on_the_gpu_is_foretold_and_stays_in_the_record(start_gpu_noteboo
     assert last.endswith("`outputs`")
 
 
+@pytest.mark.exhaustive
 def test_the_line_is_taken_back_when_loading_stops_and_the_cell_goes_on(notebook):
     notebook.run("import ctypes, time; rows = []")
     notebook.run(f"%config NbMem.ram_limit = {notebook.resident() + 600 * MIB}")

@@ -34,6 +34,7 @@ def anonymous(notebook):
 
 
 @pytest.mark.parametrize("name", VALUES)
+@pytest.mark.sampled(every=3)
 def test_it_gives_the_memory_back_and_keeps_type_values_and_aliases(notebook, name):
     source, write, values = VALUES[name]
     if "torch" in source:
@@ -122,6 +123,7 @@ def test_a_model_leaves_the_gpu_with_its_optimizer_and_training_goes_on(start_gp
     assert "`pending`" in notebook.run("%nbmem park model").text
 
 
+@pytest.mark.exhaustive
 def test_training_on_the_cpu_is_the_same_after_parking(notebook):
     pytest.importorskip("torch")
     outcomes = []

@@ -17,6 +17,7 @@ COLUMNS = """
 
 @pytest.mark.parametrize("library", ["pd", "pl"])
 @pytest.mark.parametrize("way", ["--apply", "the code"])
+@pytest.mark.sampled(every=3)
 def test_it_saves_what_it_says_and_no_value_changes(notebook, library, way):
     notebook.run(COLUMNS)
     notebook.run(f"df = {library}.DataFrame(columns())")

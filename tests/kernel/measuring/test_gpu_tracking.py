@@ -197,6 +197,7 @@ for _ in range({}):
 
 @pytest.mark.parametrize("later_allocations", [0, 20_000])
 @pytest.mark.parametrize("how", ["%%memwatch", "with nbmem.watch() as block:"])
+@pytest.mark.sampled(every=3)
 def test_a_brief_peak_below_an_earlier_one_is_exact_on_request(
     start_gpu_notebook, how, later_allocations
 ):

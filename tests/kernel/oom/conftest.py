@@ -56,8 +56,9 @@ def shared_gpu_kernel(tmp_path_factory, request):
 
 @pytest.fixture
 def gpu_nb(shared_gpu_kernel):
-    """On a simulated card of 15 GiB."""
+    """On a simulated card of 15 GiB. The limit keeps a remedy from parking that in real RAM."""
     return shared_gpu_kernel.start_afresh("""
+        %config NbMem.ram_limit = "4GiB"
         import torch, weakref; from torch import nn
         GIB = 2**30
         def block(size):

@@ -135,8 +135,8 @@ class Spark:
         """Yields nothing if the JVM has ended, and swallows the errors of one that is ending."""
         if not self._has_filter:
             # Py4J logs a lost connection to the root logger, and so into the user's cell.
-            own, self._has_filter = threading.get_ident(), True
-            logging.getLogger().addFilter(lambda record: record.thread != own)
+            own, self._has_filter = threading.current_thread().name, True
+            logging.getLogger().addFilter(lambda record: record.threadName != own)
         with contextlib.suppress(OSError, AttributeError, sys.modules["py4j.protocol"].Py4JError):
             yield _exit_status(0) is None and (_context() if needs_context else True)
 

@@ -243,7 +243,13 @@ _ADVICE = (
         None,
         "Raise `-Xmx`; under Spark, `spark.driver.memory`, before the session starts.",
     ),
-    _advice("java|spark host_oom", None, "Lower `-Xmx` or `spark.driver.memory` to what is free."),
+    _advice(
+        "spark host_oom allocation",
+        None,
+        "This is Python's memory, not the JVM's: bring less with `toPandas` or `collect`, or in a "
+        "UDF lower `spark.sql.execution.arrow.maxRecordsPerBatch`.",
+    ),
+    _advice("java host_oom commit", None, "Lower `-Xmx` or `spark.driver.memory` to what is free."),
     _advice(
         "pandas host_oom",
         None,

@@ -59,6 +59,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for array in (block.values for block in value._mgr.blocks):
                 parts = [getattr(array, "_ndarray", None), *instance_dict(array).values()]
                 self._unshared.update(map(id, [array, *parts]))
+        elif package == "pandas" and is_of(value, "pandas", "ArrowExtensionArray"):
+            reduced = _arrow_column(value)
         elif package == "ipywidgets" or is_of(value, "IPython", "InteractiveShell"):
             raise pickle.PicklingError(f"a {kind.__name__} lives only in its kernel")
         elif kind is _CACHE and getattr(value, "__module__", None) == "__main__":
@@ -177,6 +179,14 @@ def storage_chunks(storage: Any) -> Iterator[Any]:
     for start in range(0, len(flat), CHUNK):
         part = flat[start : start + CHUNK].cpu()
         yield (ctypes.c_char * len(part)).from_address(part.data_ptr())
+
+
+def _arrow_column(column: Any) -> Any:
+    """pandas would copy it whole, which only a slice of a far larger array needs."""
+    chunks = instance_dict(column).get("_pa_array")
+    if chunks is None or chunks.get_total_buffer_size() > chunks.nbytes * 2:
+        return None
+    return rebuild.with_attributes, (type(column), {**instance_dict(column), "_cache": {}})
 
 
 def _polars_chunks(frame: Any, start: int, rows: int) -> Iterator[Any]:

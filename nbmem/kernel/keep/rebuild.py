@@ -40,6 +40,12 @@ def typed_storage(untyped: Any, dtype: Any) -> Any:
     return torch.storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
+def with_attributes(kind: Any, attributes: dict[str, Any]) -> Any:
+    rebuilt = kind.__new__(kind)
+    vars(rebuilt).update(attributes)
+    return rebuilt
+
+
 def polars_frame(parts: list[Any], is_series: bool) -> Any:
     import polars
 

@@ -90,6 +90,7 @@ def test_large_data_is_saved_without_a_copy_and_stays_independent(notebook):
         n = 10_000_000
         array, times = np.ones((n // 10, 10))[:, ::2], np.arange(n).astype("M8[s]")
         df = pd.DataFrame({"a": np.ones(n)}); shallow = df.copy(deep=False)
+        texts = pd.Series(pa.repeat("some words", n), dtype="string[pyarrow]")
         frame, table = pl.DataFrame({"a": np.arange(n)}), pa.table({"a": np.arange(n)})
     """)
     notebook.run("%nbmem save n")
@@ -102,6 +103,7 @@ def test_large_data_is_saved_without_a_copy_and_stays_independent(notebook):
     notebook.run("%nbmem restore\ndf.iloc[0, 0] = 5")
     sums = "[array.sum(), int(times[-1].astype(int)), shallow.a.sum(), frame['a'][-1], len(table)]"
     assert notebook.evaluate(sums) == [5e6, 1e7 - 1, 1e7, 1e7 - 1, 1e7]
+    assert notebook.evaluate("[texts.iloc[-1], str(texts.dtype)]") == ["some words", "string"]
 
 
 SLOW = """

@@ -5,6 +5,8 @@ from nbmem.heap.parts import TypeReader
 _CONNECTIONS = ("Client", "Cluster", "Server", "SparkSession", "SparkContext", "JavaObject")
 
 READERS = {
-    **dict.fromkeys(["Future", "DataFrame", "RDD"], TypeReader(family="object", is_remote=True)),
+    # A future leads to its client's event loop, and through that to any worker in this process.
+    "Future": TypeReader(family="object", is_remote=True, is_closed=True),
+    **dict.fromkeys(["DataFrame", "RDD"], TypeReader(family="object", is_remote=True)),
     **dict.fromkeys(_CONNECTIONS, TypeReader(family="object", is_closed=True)),
 }

@@ -78,9 +78,10 @@ UNSTOPPABLE = {
         "rows = side.join(side, on='key')",
     ),
     "Polars, read_parquet": (
-        # All values differ: QEMU 7.2 gets the instruction wrong that decodes a dictionary.
-        f"{POLARS}\npl.select(a=pl.int_range(2**20) / 3).write_parquet('part.parquet')",
-        "rows = pl.read_parquet(['part.parquet'] * 150)",
+        # With many row groups, Polars uses a gather instruction that QEMU 7.2 gets wrong.
+        f"{POLARS}\npl.select(a=pl.repeat(1.5, 2**24))"
+        ".write_parquet('part.parquet', row_group_size=2**24)",
+        "rows = pl.read_parquet(['part.parquet'] * 7)",
     ),
     "Polars, a range": (POLARS, "rows = pl.int_range(ROOM // 6, eager=True)"),
     "Polars, explode": (

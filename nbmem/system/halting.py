@@ -7,10 +7,11 @@ the signal's number: a halt always ends by itself. A second signal ends the slee
 import contextlib
 import functools
 import os
-import re
 import signal
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from nbmem.system.files import read_text
 from nbmem.system.signals import handler_address
 
 HALT = getattr(signal, "SIGRTMAX", 0) - 2
@@ -41,36 +42,32 @@ def install() -> bool:
 
 def is_installed(pid: int) -> bool:
     """Without its handler, either signal would end the process."""
-    return all(_has(f"/proc/{pid}/status", "SigCgt", number) for number in (HALT, WAKE))
+    [caught] = _masks(f"/proc/{pid}/status", "SigCgt")
+    return bool(caught >> (HALT - 1) & caught >> (WAKE - 1) & 1)
 
 
 def is_halted(pid: int, thread: int) -> bool:
     """A signal is pending until its handler starts, and blocked while that runs."""
-    return any(_has(f"/proc/{pid}/task/{thread}/status", key, HALT) for key in ("SigPnd", "SigBlk"))
+    pending, blocked = _masks(f"/proc/{pid}/task/{thread}/status", "SigPnd", "SigBlk")
+    return bool((pending | blocked) >> (HALT - 1) & 1)
 
 
 def send(pid: int, thread: int, number: int) -> None:
     _libc().syscall(_TGKILL[os.uname().machine], pid, thread, number)
 
 
-def read_threads(pid: int) -> dict[int, ThreadState]:
-    threads = {}
+def read_threads(pid: int) -> Iterator[tuple[int, ThreadState]]:
+    """Yields the newest first, as a pool's threads are."""
     with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/task"):
-            with (
-                contextlib.suppress(OSError, IndexError),
-                open(f"/proc/{pid}/task/{name}/stat", "rb") as file,
-            ):
-                fields = file.read().rpartition(b")")[2].split()
-                threads[int(name)] = ThreadState(int(fields[7]), fields[0] == b"S")
-    return threads
+        for name in reversed(os.listdir(f"/proc/{pid}/task")):
+            text = read_text(f"/proc/{pid}/task/{name}/stat") or ""
+            if len(fields := text.rpartition(")")[2].split(maxsplit=8)) > 7:
+                yield int(name), ThreadState(int(fields[7]), fields[0] == "S")
 
 
-def _has(path: str, key: str, number: int) -> bool:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        match = re.search(rf"{key}:\s*(\w+)", file.read())
-        return bool(match and int(match[1], 16) >> (number - 1) & 1)
-    return False
+def _masks(path: str, *keys: str) -> list[int]:
+    text = read_text(path) or ""
+    return [int(text.partition(f"{key}:")[2].partition("\n")[0] or "0", 16) for key in keys]
 
 
 @functools.cache

@@ -56,12 +56,13 @@ class Rescue:
         self._is_spent, heard = True, bytearray()
         if not (rescuer := self.rescuer) or not halting.is_installed(self._pid):
             return b""
-        self._threads = halting.read_threads(self._pid)
-        # There is no time to see which of the running threads allocate.
-        self._halt(
-            {thread for thread, state in self._threads.items() if not state.is_asleep}
-            - {rescuer.thread}
-        )
+        # There is no time to see which of the running threads allocate, nor to list them all first.
+        self._threads = {}
+        for thread, state in halting.read_threads(self._pid):
+            self._threads[thread] = state
+            if not state.is_asleep and thread != rescuer.thread:
+                halting.send(self._pid, thread, halting.HALT)
+                self._halted.add(thread)
         try:
             halting.send(self._pid, rescuer.thread, halting.WAKE)
             self._supervise(rescuer, margin, heard)
@@ -78,7 +79,7 @@ class Rescue:
             time.sleep(_BEAT_SECONDS)
             heard += self._urgent.receive_raw()
             now, has_started = time.monotonic(), protocol.RESCUING in heard
-            earlier, self._threads = self._threads, halting.read_threads(self._pid)
+            earlier, self._threads = self._threads, dict(halting.read_threads(self._pid))
             grown = {
                 t
                 for t, state in self._threads.items()
@@ -101,7 +102,7 @@ class Rescue:
         halted = set(self._halted)
         self._resume()
         time.sleep(seconds)
-        self._threads = halting.read_threads(self._pid)
+        self._threads = dict(halting.read_threads(self._pid))
         self._halt(
             {
                 thread

@@ -57,7 +57,7 @@ def _is_of_the_kernel(thread: threading.Thread) -> bool:
 
 def _is_asleep(thread: int) -> bool:
     """Waiting for the disk is no sleep."""
-    state = halting.read_threads(os.getpid()).get(thread)
+    state = dict(halting.read_threads(os.getpid())).get(thread)
     return state is None or state.is_asleep
 
 

@@ -101,8 +101,11 @@ def test_large_data_is_saved_without_a_copy_and_stays_independent(notebook):
     assert ram["peak"] - ram["before"] < 64 * MIB
     restart(notebook)
     notebook.run("%nbmem restore\ndf.iloc[0, 0] = 5")
-    sums = "[array.sum(), int(times[-1].astype(int)), shallow.a.sum(), frame['a'][-1], len(table)]"
-    assert notebook.evaluate(sums) == [5e6, 1e7 - 1, 1e7, 1e7 - 1, 1e7]
+    sums = "[array.sum(), int(times[-1].astype(int)), frame['a'][-1], len(table)]"
+    assert notebook.evaluate(sums) == [5e6, 1e7 - 1, 1e7 - 1, 1e7]
+    # Before pandas 3, a write to a frame shows in its shallow copy.
+    copies_on_write = notebook.evaluate("int(pd.__version__.split('.')[0]) >= 3")
+    assert notebook.evaluate("float(shallow.a[0])") == (1 if copies_on_write else 5)
     assert notebook.evaluate("[texts.iloc[-1], str(texts.dtype)]") == ["some words", "string"]
 
 

@@ -1,5 +1,7 @@
 """Memory that no walk can see is charged to the opaque objects of the cell that kept it."""
 
+import re
+
 import pytest
 
 from nbmem.model.sizes import MIB
@@ -34,6 +36,11 @@ def notebook(notebook):
     return notebook
 
 
+def skip_without_its_libraries(source):
+    for library in re.findall("scipy|matplotlib|pyarrow|polars", source):
+        pytest.importorskip(library)
+
+
 def estimates(notebook):
     return {name: round(h["native"] / MIB, -1) for name, h in top(notebook).items() if h["native"]}
 
@@ -50,6 +57,7 @@ def estimates(notebook):
     ],
 )
 def test_it_is_named_marked_and_as_large_as_what_deleting_returns(notebook, source):
+    skip_without_its_libraries(source)
     assert "`x` (an estimate)" in notebook.run(source).text
     holder, forecast = top(notebook)["x"], notebook.run("%nbmem free x --dry-run").text
 
@@ -116,6 +124,7 @@ CHURN = "parts = [np.ones(5000) for _ in range(4000)]; pin = np.ones(5000); del 
     ],
 )
 def test_imports_caches_and_libraries_globals_are_charged_to_no_variable(notebook, work):
+    skip_without_its_libraries(work)
     for cell in work.split("# %%\n"):
         notebook.run(f"db = sqlite3.connect(':memory:'); fill(db, 1)\n{cell}")
 

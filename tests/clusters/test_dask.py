@@ -70,19 +70,20 @@ def test_a_displayed_frame_goes_with_its_output(connected):
     assert connected.evaluate(STORED) == 0
 
 
-def test_reruns_that_pile_up_are_flagged_and_then_the_fullest_worker(connected, flags):
+def test_reruns_that_pile_up_are_flagged_and_then_the_fullest_worker(connected, answering):
     connected.run("parts = []; one = min(client.nthreads())")
     rerun = "parts.append(client.submit(np.ones, 10**7, pure=False, workers=[one])); wait(parts);"
 
     for _ in range(5):
         connected.run(rerun, cell_id="rerun")
-    connected.run("pass")
+    answering(connected)
 
     records = connected.evaluate("[record.to_dict() for record in nbmem.history()]")
     titles = {f["code"]: f["title"] for record in records for f in record["findings"]}
     assert "fullest Dask worker" in titles["near-limit"]
     assert "`parts`" in titles["near-limit"]
-    if all(use["kept"] for record in records[-6:-1] for use in record["clusters"]):
+    reruns = [record for record in records if record["cell_id"] == "rerun"]
+    if all(use["kept"] for record in reruns for use in record["clusters"]):
         assert titles["grows-on-rerun"].startswith("grows on each run: `parts`, now 5 items")
 
 
@@ -94,7 +95,7 @@ def test_the_journal_follows_a_running_cell_and_its_peak_is_recorded(connected, 
     )
     [journal] = connected.journals.glob("*.jsonl")
 
-    wait_until(lambda: (latest_status(journal).clusters[0].stored or 0) > 190 * MIB, 30)
+    wait_until(lambda: sum(c.stored or 0 for c in latest_status(journal).clusters) > 190 * MIB, 30)
     (connected.folder / "stop").touch()
     connected.finish(request)
 
@@ -141,6 +142,7 @@ def test_a_result_too_large_to_fetch_stays_on_the_cluster(connected, side, room,
     attempt = Attempt(connected, Failure("result-too-large", source))
 
     assert f"`compute()` brings {says}" in attempt.runs[-1].text
+    wait_until(lambda: connected.evaluate("len(client.nthreads()) == 2"), 30)
     assert attempt.apply(attempt.first_finding()["remedies"][0]).ok
     assert connected.evaluate("result.sum().compute()") == side * side
 

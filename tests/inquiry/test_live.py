@@ -216,6 +216,7 @@ subprocess.run(["busybox", "dmesg"], stdout=open(Path(sys.argv[1], "dmesg.txt"),
 
 @pytest.mark.guest
 @pytest.mark.timeout(420)
+@pytest.mark.exhaustive
 def test_in_a_guest_with_a_kill_swap_and_a_small_shm(tmp_path):
     box = ["--cgroup-limit", "32M", "--swap", "32M", "--shm", "16M", "--out", tmp_path]
     program = [sys.executable, "-c", GUEST, tmp_path]

@@ -46,9 +46,6 @@ class Cluster(Value):
     def unmanaged(self) -> int | None:
         return None if self.used is None or self.managed is None else self.used - self.managed
 
-    def without_figures(self) -> "Cluster":
-        return Cluster(kind=self.kind, name=self.name)
-
     def slices(self) -> tuple[Slice, ...]:
         if self.used is None:
             return ()

@@ -276,14 +276,14 @@ _ADVICE = (
     _advice("opencv host_oom", None, "Keep fewer images at once, resized, and as `uint8`."),
 )
 # These leave the cause open, or advise on code that the user of a server has not written.
-_OVERRULED = {
-    "cause-not-in-text": "too-large-for-gpu",
-    "live-tensors": "live-tensors",
-    "no-room-for-library": "no-room-for-library",
-    "ram-refused": "ram-refused",
-    "pool-limit": "pool-limit",
-    "killed-by-signal": "killed-by-signal",
-}
+_OVERRULED = (
+    "cause-not-in-text",
+    "live-tensors",
+    "no-room-for-library",
+    "ram-refused",
+    "pool-limit",
+    "killed-by-signal",
+)
 _BEYOND_ITS_SETTINGS = ("other-processes", "non-framework", "process-limit", "fragmentation")
 
 
@@ -292,7 +292,8 @@ def with_own_settings(finding: Finding, message: Message) -> Finding:
     advice = _advice_for(message) or _advice("", None)
     if advice.cause and finding.code in _OVERRULED:
         evidence = tuple(line for line in finding.evidence if not isinstance(line, OpenQuestion))
-        return Finding(_OVERRULED[finding.code], advice.cause, evidence, advice.remedies, "error")
+        code = "too-large-for-gpu" if finding.code == "cause-not-in-text" else finding.code
+        return Finding(code, advice.cause, evidence, advice.remedies, "error")
     remedies = (*advice.remedies, *finding.remedies)
     if finding.code in _BEYOND_ITS_SETTINGS:
         remedies = (*finding.remedies, *advice.remedies)

@@ -40,7 +40,7 @@ def explain(
     code = FailingCode(error, error, record.source if record else "")
     place = code.place(count := record.execution_count if record else None)
     program = Program(shell_caches.inputs(session.shell), count, None if place.file else place.line)
-    statement = code.statement_at(code.user_sites[-1] if code.user_sites else None)
+    statement = code.statement_at(code.innermost_user_site)
     setup = Setup.of([statement.text, *program.setup()])
     names = {name for needed in program.needed for name in needed.binds | needed.reads}
     explanation = clusters.explain_failure(

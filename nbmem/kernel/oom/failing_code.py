@@ -129,6 +129,10 @@ class FailingCode:
             return Place(execution_count, site.line, os.path.basename(path))
         return Place(execution_count)
 
+    @property
+    def innermost_user_site(self) -> Site | None:
+        return self.user_sites[-1] if self.user_sites else None
+
     def statement_at(self, site: Site | None) -> Statement:
         if site is None:
             return Statement()

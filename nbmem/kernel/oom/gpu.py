@@ -149,7 +149,7 @@ def _read_tensors(
     place: str,
     program: Program,
 ) -> tuple[Inventory, TensorFacts]:
-    site, work, found = code.user_sites[-1] if code.user_sites else None, None, []
+    site, work, found = code.innermost_user_site, None, []
     in_use = names_in_use(code, session.shell)
     if site and "torch" in sys.modules:
         from nbmem.kernel.oom import accumulations, models

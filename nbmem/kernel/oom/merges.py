@@ -40,7 +40,7 @@ def read_merge(code: FailingCode, available: int) -> Merge | None:
 
 def _polars_join(code: FailingCode) -> Merge | None:
     """The guard stops a cell only after Polars returns, so the statement must tell."""
-    site = code.user_sites[-1] if code.user_sites and "polars" in sys.modules else None
+    site = code.innermost_user_site if "polars" in sys.modules else None
     for node in ast.walk(site.statement) if site and site.statement else ():
         match node:
             case ast.Call(ast.Attribute(value=one, attr="join"), [other, *rest], keywords) if site:

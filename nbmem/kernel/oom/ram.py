@@ -25,7 +25,7 @@ def explain(
 ) -> Explanation:
     ram, address_limit = session.status().ram, read_address_limit(ROOT)
     inventory = Inventory(session, error, RAM)
-    statement = code.statement_at(code.user_sites[-1] if code.user_sites else None)
+    statement = code.statement_at(code.innermost_user_site)
     room = ram.available + inventory.held_by_error.ram
     facts = HostFacts(
         message=message,

@@ -10,6 +10,8 @@ from nbmem.heap.safe_inspect import built_in, class_name, is_a, module_of, mro
 from nbmem.model.message import Message
 
 _FAILURES = ("gpu_oom", "host_oom", "oom_kill", "shm_exhausted")
+# Not enough memory, out of memory, no system resources, and a page file that is too small.
+_WINDOWS_REFUSALS = (8, 14, 1450, 1455)
 _MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "GuardInterrupt"}
 # These quote the data that they were given.
 _QUOTING = (LookupError, AssertionError, NameError, AttributeError, TypeError, SyntaxError)
@@ -68,12 +70,8 @@ def _read(link: BaseException) -> Message | None:
 
 def _may_report_memory(link: BaseException) -> bool:
     if is_a(link, OSError) and (number := built_in(link, "errno")) is not None:
-        return number in (errno.ENOMEM, errno.ENOSPC) or getattr(link, "winerror", 0) in (
-            8,
-            14,
-            1450,
-            1455,
-        )
+        is_windows_refusal = getattr(link, "winerror", 0) in _WINDOWS_REFUSALS
+        return number in (errno.ENOMEM, errno.ENOSPC) or is_windows_refusal
     if module_of(type(link)) in ("builtins", "__main__"):
         return is_a(link, (RuntimeError, ValueError, OSError))
     return is_a(link, Exception) and not is_a(link, _QUOTING)

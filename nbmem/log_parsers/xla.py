@@ -12,7 +12,9 @@ def _front_end(message: Message, scene: Scene) -> Message:
         return replace(message, origin="jax")
     if scene.mentions("badstatusoraccess"):
         return replace(message, origin="pytorch")
-    if scene.mentions("resourceexhaustederror"):
+    # XLA's own "RESOURCE_EXHAUSTED: Error allocating" has the letters of TensorFlow's class.
+    is_xlas = scene.mentions("exhaustederrorallocating", "exhaustederrorloading")
+    if scene.mentions("tensorflow" if is_xlas else "resourceexhaustederror"):
         return replace(message, origin="tensorflow")
     return replace(message, origin="xla") if scene.mentions("torchxla", "jobtpuworker") else message
 
@@ -30,9 +32,16 @@ PARSERS = (
         "Failed to allocate request for {rounded} ({requested}) on device ordinal {device:n}"
     ),
     _on_device(
-        "Ran out of memory in memory space <hbm|vmem|smem>",
+        "Ran out of memory in memory space hbm",
         "Used {requested} of {capacity}",
         topic="compiled-program",
+        backend="tpu",
+    ),
+    _on_device(
+        "Ran out of memory in memory space <vmem|smem>",
+        "Used {requested} of {capacity}",
+        "Scoped allocation with size {requested} and limit {capacity}",
+        topic="on-chip",
         backend="tpu",
     ),
     _on_device(

@@ -14,6 +14,7 @@ Topic = Literal[
     "pinned",
     "pool-limit",
     "compiled-program",
+    "on-chip",  # the small memory in which a TPU's core works on one block
     "startup-share",
     "kv-cache",
     "commit",  # the OS would not promise more: fork, mmap, the Windows page file

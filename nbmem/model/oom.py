@@ -8,7 +8,7 @@ from nbmem.model.holders import Family
 from nbmem.model.tally import Use
 
 IdleSort = Literal["models", "variables", "outputs", "error"]
-KeptSort = Literal["graphs", "sum", "tensors", "models"]
+KeptSort = Literal["graphs", "sum", "tensors", "models", "trainers"]
 Stage = Literal["building", "moving", "forward", "backward", "step"]
 Stack = Literal["plain", "trainer", "lightning"]
 

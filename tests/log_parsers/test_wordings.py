@@ -132,6 +132,8 @@ def test_exit_code_137_does_not_hide_the_error_before_it():
         ("torch-cublas-alloc-failed", "no-room-for-library", "nvidia-smi"),
         ("tf-shape-gpu1", "cause-not-in-text", "If 96 is the batch size"),
         ("jax-tpu-hbm", "program-too-large", "shrink to 72%"),
+        ("jax-tpu-vmem", "program-too-large", "block or chunk size"),
+        ("jax-tpu-buffer-bare", "too-large-for-gpu", "batch for each core"),
         ("vllm-free-on-startup", "startup-share", "gpu_memory_utilization=0.15"),
         ("vllm-kv-cache-tokens", "kv-cache-too-small", "max_model_len=21488"),
         ("cupy-limit", "pool-limit", "CUPY_GPU_MEMORY_LIMIT"),

@@ -237,4 +237,59 @@ ids = torch.ones(1, 1024, dtype=torch.long, device="cuda")
 loss = model(ids, labels=ids).loss
 """,
     ),
+    "Trainer, each fold's trainer is kept": Failure(
+        "results-kept",
+        """
+trainers = []
+for fold in range(10):
+    model = build(AutoModelForSequenceClassification, BertConfig())
+    trainer = Trainer(model=model, args=TrainingArguments("out", per_device_train_batch_size=16, **QUIET), train_dataset=rows(32, 512, label=1))
+    trainer.train()
+    trainers.append(trainer)
+""",
+    ),
+    "Trainer, settings in a class": Failure(
+        "batch-too-large",
+        """
+class CFG:
+    train_bs = 96
+    max_len = 512
+# %%
+model = build(AutoModelForSequenceClassification, BertConfig())
+args = TrainingArguments("out", per_device_train_batch_size=CFG.train_bs, **QUIET)
+trainer = Trainer(model=model, args=args, train_dataset=rows(1024, CFG.max_len, label=1))
+trainer.train()
+""",
+    ),
+    "Accelerate, settings in a dictionary": Failure(
+        "batch-too-large",
+        """
+from accelerate import Accelerator
+config = {"lr": 2e-5, "bs": 64}
+# %%
+acc = Accelerator()
+model = build(AutoModelForCausalLM, GPT2Config())
+opt = torch.optim.AdamW(model.parameters(), lr=config["lr"])
+dl = DataLoader(rows(128, 512), batch_size=config["bs"])
+model, opt, dl = acc.prepare(model, opt, dl)
+for batch in dl:
+    acc.backward(model(**batch).loss); opt.step(); opt.zero_grad()
+""",
+    ),
+    "the nearest of all embeddings": Failure(
+        "costly-call",
+        """
+emb = torch.randn(90_000, 384, device="cuda")
+# %%
+best = (emb @ emb.T).topk(5, dim=1).indices
+""",
+    ),
+    "the nearest centroid, with its distance": Failure(
+        "costly-call",
+        """
+c, points = torch.randn(20_000, 64, device="cuda"), torch.randn(250_000, 64, device="cuda")
+# %%
+distance, nearest = torch.cdist(points, c).min(dim=1)
+""",
+    ),
 }

@@ -139,4 +139,71 @@ pred, y = np.ones((50_000, 1)), np.ones(50_000)
 error = ((pred - y) ** 2).mean()
 """,
     ),
+    "pandas, correlations of a wide table": Failure(
+        "costly-call",
+        """
+df = pd.DataFrame(rng.random((50, 14000)))
+# %%
+c = df.corr()
+""",
+    ),
+    "pandas, a crosstab": Failure(
+        "costly-call",
+        """
+df = pd.DataFrame({"u": np.arange(30000), "i": np.arange(30000) % 9000})
+# %%
+t = pd.crosstab(df.u, df.i)
+""",
+    ),
+    "pandas, groups unstacked": Failure(
+        "costly-call",
+        """
+df = pd.DataFrame({"u": np.arange(30000), "i": np.arange(30000) % 9000, "r": 1.0})
+# %%
+t = df.groupby(["u", "i"]).r.mean().unstack(fill_value=0)
+""",
+    ),
+    "pandas, a join on a repeated index": Failure(
+        "exploding-merge",
+        """
+a = pd.DataFrame({"x": 1.0}, index=rng.integers(50, size=200000))
+b = pd.DataFrame({"y": 1.0}, index=rng.integers(50, size=100000))
+# %%
+c = a.join(b)
+""",
+    ),
+    "scikit-learn, kernel PCA": Failure(
+        "costly-call",
+        """
+from sklearn.decomposition import KernelPCA
+X = rng.random((20000, 10))
+# %%
+Z = KernelPCA(n_components=2, kernel="rbf").fit_transform(X)
+""",
+    ),
+    "scikit-learn, kernel ridge": Failure(
+        "costly-call",
+        """
+X, y = rng.random((20_000, 10)), rng.random(20_000)
+model = sklearn.kernel_ridge.KernelRidge(kernel="rbf")
+# %%
+model.fit(X, y)
+""",
+    ),
+    "NumPy, correlations of rows by mistake": Failure(
+        "costly-call",
+        """
+X = rng.random((40_000, 12))
+# %%
+correlations = np.corrcoef(X)
+""",
+    ),
+    "NumPy, the nearest of all vectors": Failure(
+        "costly-call",
+        """
+queries, documents = rng.random((20_000, 16)), rng.random((15_000, 16))
+# %%
+best = np.argmax(queries @ documents.T, axis=1)
+""",
+    ),
 }

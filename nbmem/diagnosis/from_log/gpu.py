@@ -138,6 +138,16 @@ def _compiled_program(message: Message, failure: GpuFailure) -> Finding:
     return Finding("program-too-large", title, tuple(evidence), remedies, "error")
 
 
+def _on_chip(message: Message, failure: GpuFailure) -> Finding:
+    evidence = "That is a few MiB beside each core, not HBM, so freeing arrays changes nothing."
+    remedies = (
+        Remedy("If the operation has a block or chunk size, as attention kernels do, lower it."),
+        Remedy("If it has none, the compiler chose the size: try a newer `libtpu`."),
+    )
+    title = "One operation does not fit in the TPU's on-chip memory"
+    return Finding("program-too-large", title, (evidence,), remedies, "error")
+
+
 def _startup_share(message: Message, failure: GpuFailure) -> Finding:
     if message.origin != "vllm":
         return _undecided(message, failure)
@@ -195,6 +205,7 @@ _BY_TOPIC: dict[Topic, Callable[[Message, GpuFailure], Finding]] = {
     "outside-allocator": _outside_allocator,
     "pool-limit": _pool_limit,
     "compiled-program": _compiled_program,
+    "on-chip": _on_chip,
     "startup-share": _startup_share,
     "kv-cache": _kv_cache,
     "buffer-limit": _buffer_limit,

@@ -135,7 +135,8 @@ def _smaller_chunks(setup: Setup, arrays: Mapping[str, Chunked], target: int) ->
     changed = setup.changed(rewrite, everywhere=True)
     for name, array in arrays.items() if changed is None else ():
         if array.size > target:
-            changed = setup.after(name, f"{name} = {name}.rechunk({_cut(array, target)})")
+            line = f"{name} = {name}.rechunk({_cut(array, target)})"
+            changed = (changed or setup).after(name, line)
     text = "Use smaller chunks, so that several fit in a worker at once."
     return rewrites.draft(text, changed.edits, None, "more tasks") if changed else None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from nbmem.diagnosis.doctor.ram_rules import shm_remedies
 from nbmem.diagnosis.from_log.explanation import explain_message
 from nbmem.diagnosis.from_log.host import host_finding
+from nbmem.diagnosis.oom.all_pairs import reduced_pairs
 from nbmem.diagnosis.oom.costly_calls import costly_call
 from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
 from nbmem.diagnosis.oom.setup import Setup
@@ -107,7 +108,10 @@ def _findings(facts: HostFacts) -> tuple[Finding, ...]:
     )
     if mistake:
         return (mistake,)
-    costly = costly_call(statement, setup, facts.ram.available + facts.held_by_error)
+    room = facts.ram.available + facts.held_by_error
+    is_tensor = facts.message.origin == "pytorch"
+    costly = reduced_pairs(statement, requested, room, is_tensor)
+    costly = costly or costly_call(statement, setup, room)
     if requested and requested > facts.ram.limit:
         return (*filter(None, [costly]), _larger_than_ram(facts))
     least = max(_NOTABLE, facts.ram.used // 10)

@@ -22,9 +22,12 @@ def kept_finding(kept: Kept, facts: TensorFacts) -> Finding:
     whole = _at_end(kept.size, kept)
     evidence = "It gains one on each turn of the loop"
     evidence += f", and would reach {format_size(whole)}." if whole > kept.size else "."
-    text, cost = "Move each to the CPU as you store it.", f"takes {format_size(whole)} of RAM"
-    remedies = [_storing(text, kept, ".cpu()", kept.size, cost)]
-    if whole > facts.free_ram * (0.9 if kept.turns else 0.5):
+    text, call, in_ram, loss = "Move each to the CPU as you store it.", ".cpu()", whole, ""
+    if kept.members == "trainers":  # two thirds are Adam's moments
+        text, call, in_ram = "Store only each one's model, on the CPU.", ".model.cpu()", whole // 3
+        loss = ", and drops the optimizers"
+    remedies = [_storing(text, kept, call, kept.size, f"takes {format_size(in_ram)} of RAM{loss}")]
+    if in_ram > facts.free_ram * (0.9 if kept.turns else 0.5):
         evidence += f" RAM has no room for that either: {format_size(facts.free_ram)} is available."
         text = "Or reduce each result before you store it, or write it to a file."
         remedies = [

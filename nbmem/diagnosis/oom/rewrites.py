@@ -88,7 +88,7 @@ def with_call_on_right_table(statement: str, method: str, call: str) -> str | No
     if len(merges) != 1:
         return None
     is_function = ast.unparse(merges[0].func) in ("merge", "pd.merge", "pandas.merge")
-    named = [keyword.value for keyword in merges[0].keywords if keyword.arg == "right"]
+    named = [keyword.value for keyword in merges[0].keywords if keyword.arg in ("right", "other")]
     for table in named or merges[0].args[is_function : is_function + 1]:
         if isinstance(table, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)):
             return _changed(statement, table, lambda text: text + call)
@@ -167,6 +167,11 @@ def call_of(statement: str, pattern: str) -> ast.Call | None:
     tree = parse(statement)
     calls = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call))
     return next((call for call in calls if re.fullmatch(pattern, last_name(call.func))), None)
+
+
+def round_down(number: int) -> int:
+    """Keeps the first digit, as a person who types a size would."""
+    return int(str(number)[0].ljust(len(str(number)), "0"))
 
 
 def last_name(node: ast.expr) -> str:

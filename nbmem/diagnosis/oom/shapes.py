@@ -95,7 +95,10 @@ def exploding_merge(merge: Merge, statement: Statement, requested: int | None) -
         else ("merge", "drop_duplicates", "many_to_one")
     )
     call = f".{unique}({list(merge.keys)!r}{', keep=' + repr('first') if merge.is_polars else ''})"
-    code = rewrites.with_call_on_right_table(statement.text, method, call) if merge.keys else None
+    if not merge.keys:
+        method = "merge" if "right_index" in statement.text else "join"
+        call = ".loc[lambda table: ~table.index.duplicated()]"
+    code = rewrites.with_call_on_right_table(statement.text, method, call)
     remedies = (
         rewrites.edit(
             "If each row should find one match, merge with one row for each key.",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nbmem.diagnosis.oom import steps
+from nbmem.diagnosis.oom.all_pairs import reduced_pairs
 from nbmem.diagnosis.oom.estimate import estimate_step
 from nbmem.diagnosis.oom.facts import TensorFacts
 from nbmem.diagnosis.oom.idle import idle_finding
@@ -37,6 +38,9 @@ def find_patterns(facts: TensorFacts) -> list[Pattern]:
         for holder, size in facts.indirect
         if facts.is_telling(size)
     ]
+    requested, left = facts.failure.requested, facts.room - (facts.failure.allocated or 0)
+    if pairs := reduced_pairs(facts.statement, requested, max(0, left), is_tensor=True):
+        found.append(Pattern(True, requested or 0, pairs))
     if facts.is_telling(facts.garbage):
         found.append(Pattern(True, facts.garbage, garbage_finding(facts)))
     if work and work.gathering and facts.is_telling(work.gathering.size):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from nbmem.heap import safe_iteration
 from nbmem.heap.describe import first_members, length_of
 from nbmem.heap.libraries import pytorch
-from nbmem.heap.safe_inspect import attributes, is_a, module_of
+from nbmem.heap.safe_inspect import attributes, instance_dict, is_a, module_of
 from nbmem.kernel.holders import cell_source
 from nbmem.kernel.oom.failing_code import FailingCode, Site, shape_of
 from nbmem.kernel.oom.models import is_model
@@ -37,6 +37,7 @@ _USES: dict[KeptSort, tuple[Use, ...]] = {
     "sum": ("activations", "saved"),
     "tensors": ("data",),
     "models": ("weights", "gradients"),
+    "trainers": ("weights", "gradients", "optimizer state"),
 }
 
 
@@ -72,11 +73,11 @@ def find_accumulations(
         if id(value) in found or (contents := _contents(value)) is None:
             continue
         members, count, example = contents
-        sources = failing if members in ("tensors", "models") else [*failing, *inputs[:-50:-1]]
+        sources = [*failing, *inputs[:-50:-1]] if members in ("graphs", "sum") else failing
         filler = _filling_statement(path, members == "sum", sources)
         if filler or members == "graphs":
             label = f"local `{path}` of `{function}()`" if function else path
-            is_direct = is_model(example) or shape_of(example) is not None
+            is_direct = _sort_of(example) is not None or shape_of(example) is not None
             is_scalar = shape_of(example) in ((), (1,))
             filled_by = filler if is_direct else None
             root = "" if function else re.split(r"\W", path)[0]
@@ -164,7 +165,9 @@ def _contents(value: object) -> tuple[KeptSort, int, object] | None:
 def _sort_of(item: object) -> KeptSort | None:
     if is_a(item, sys.modules["torch"].Tensor):
         return "tensors" if pytorch.graph_of(item) is None else "graphs"
-    return "models" if is_model(item) else None
+    if is_model(item):
+        return "models"
+    return "trainers" if is_model(instance_dict(item).get("model")) else None
 
 
 def _filling_statement(path: str, is_sum: bool, sources: Sequence[str]) -> str | None:

@@ -1,0 +1,81 @@
+"""A product of all rows with all rows, of which the statement keeps only a little for each row."""
+
+import ast
+
+from nbmem.diagnosis.oom import rewrites
+from nbmem.model.findings import Finding
+from nbmem.model.oom import Statement
+from nbmem.model.sizes import format_size
+
+_PRODUCTS = ("matmul", "mm", "dot", "cdist")
+_REDUCTIONS = ("topk", "max", "min", "amax", "amin", "argmax", "argmin", "sum", "mean", "logsumexp")
+_SHARE_OF_ROOM = 8  # a reduction may copy its input, or sort it with 8-byte indices
+
+
+def reduced_pairs(
+    statement: Statement, requested: int | None, room: int, is_tensor: bool
+) -> Finding | None:
+    """`(a @ b.T).topk(5, dim=1)` gives the same when `a` is taken a few rows at a time."""
+    tree = rewrites.parse(statement.text)
+    if not requested or not isinstance(tree, ast.Assign) or len(tree.targets) != 1:
+        return None
+    product = _reduced_by_rows(tree.value)
+    left = product and _left_side(product)
+    name = ast.unparse(left) if left else ""
+    shape = next((operand.shape for operand in statement.operands if operand.name == name), ())
+    if not product or len(shape) != 2 or requested < 8 * shape[0] * shape[1]:
+        return None
+    rows = rewrites.round_down(shape[0] * room // _SHARE_OF_ROOM // requested)
+    if not 0 < rows < shape[0]:
+        return None
+    whole = ast.unparse(product)
+    part = whole.replace(*_places(product, name, f"{name}[i : i + {rows}]"), 1)
+    each = ast.unparse(tree.value).replace(whole, part, 1)
+    parts = f"[{each} for i in range(0, len({name}), {rows})]"
+    join = "torch.cat" if is_tensor else "np.concatenate"
+    is_pair = isinstance(target := tree.targets[0], ast.Tuple)
+    if is_tensor and not is_pair and _gives_a_pair(tree.value):
+        return None
+    joined = f"map({join}, zip(*{parts}))" if is_pair else f"{join}({parts})"
+    code = f"{ast.get_source_segment(statement.text, target)} = {joined}"
+    text, cost = f"Take {rows:,} rows at a time.", "the results stay the same"
+    remedy = rewrites.edit(text, statement.text, code, None, cost)
+    title = f"`{whole}` makes a cell for every pair of rows"
+    evidence = f"That is {format_size(requested)}, of which the line keeps a little for each row."
+    return Finding("costly-call", title, (evidence,), (remedy,), "error")
+
+
+def _reduced_by_rows(node: ast.expr) -> ast.expr | None:
+    """Returns what is reduced along its last axis, if only a part or a copy of that is taken."""
+    match node:
+        case ast.Attribute(inner, "indices" | "values") | ast.Call(
+            ast.Attribute(inner, "cpu" | "detach")
+        ):
+            return _reduced_by_rows(inner)
+        case ast.Call(ast.Attribute(owner, method), arguments, keywords) if method in _REDUCTIONS:
+            is_function = ast.unparse(owner) in ("torch", "np") and arguments
+            data, *rest = arguments if is_function else [owner, *arguments]
+            axes = [*rest[method == "topk" :][:1]]
+            axes += [keyword.value for keyword in keywords if keyword.arg in ("dim", "axis")]
+            axis = ast.unparse(axes[0]) if axes else "-1" if method == "topk" else ""
+            return data if axis in ("1", "-1") else None
+    return None
+
+
+def _gives_a_pair(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and rewrites.last_name(node.func) in ("topk", "max", "min")
+
+
+def _left_side(product: ast.expr) -> ast.expr | None:
+    match product:
+        case ast.BinOp(left, ast.MatMult()):
+            return left
+        case ast.Call(function, [left, _, *_]) if rewrites.last_name(function) in _PRODUCTS:
+            return left
+    return None
+
+
+def _places(product: ast.expr, name: str, sliced: str) -> tuple[str, str]:
+    """The name may also be a part of the function's, as `c` is of `cdist`."""
+    start = "(" * isinstance(product, ast.Call)
+    return start + name, start + sliced

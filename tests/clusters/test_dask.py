@@ -59,6 +59,19 @@ def test_a_persisted_array_is_flagged_measured_and_freed(connected, flags):
     assert any("shares with `kept`" in note for note in freed["notes"])
 
 
+def test_the_scheduler_is_left_alone_after_nbmem_is_off(connected):
+    # A hook on the client's own calls, from whichever thread they come.
+    connected.run("calls = []; sync = client.sync")
+    connected.run("client.sync = lambda *a, **k: (calls.append(1), sync(*a, **k))[1]")
+    connected.run("calls.clear(); import time; time.sleep(1.5); while_on = len(calls)")
+    connected.run("%nbmem off")
+    assert "Dask cluster" in connected.run("%nbmem").text
+
+    connected.run("time.sleep(0.5); calls.clear(); time.sleep(2.5)")
+
+    assert connected.evaluate("(while_on > 0, len(calls))") == [True, 0]
+
+
 def test_a_displayed_frame_goes_with_its_output(connected):
     connected.run(
         "df = da.ones((10**7, 2), chunks=10**6).to_dask_dataframe().persist(); wait(df); df"

@@ -22,12 +22,16 @@ _ASKING = FaultBoundary("asking a cluster")
 
 class ClusterPoller:
     def __init__(
-        self, kind: ClusterKind, is_busy: Callable[[], bool], on_reading: Callable[[], None]
+        self,
+        kind: ClusterKind,
+        is_wanted: Callable[[], bool],
+        is_busy: Callable[[], bool],
+        on_reading: Callable[[], None],
     ) -> None:
         self.engine = clusters.load(kind)
         self.is_slow = False
         """It has missed a hook's deadline, and has not answered in time since."""
-        self._is_busy, self._on_reading = is_busy, on_reading
+        self._is_wanted, self._is_busy, self._on_reading = is_wanted, is_busy, on_reading
         self._latest: dict[str, Cluster] = {}
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
@@ -81,6 +85,8 @@ class ClusterPoller:
         try:
             task = self._jobs.get(timeout=_BUSY_PAUSE if self._is_busy() else _IDLE_PAUSE)
         except queue.Empty:
+            if not self._is_wanted():
+                return True
             task = self._poll, Future()
         if task and task[1].set_running_or_notify_cancel():
             self._asked_at, result = time.monotonic(), None

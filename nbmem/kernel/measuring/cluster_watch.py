@@ -32,7 +32,12 @@ class ClusterWatch:
     def find_engines(self) -> None:
         for kind, module in _MODULES.items():
             if module in sys.modules and kind not in self.pollers:
-                poller = ClusterPoller(kind, lambda: self._meter.is_measuring, self._on_reading)
+                poller = ClusterPoller(
+                    kind,
+                    is_wanted=lambda: self._link.is_started,  # not after `%nbmem off`
+                    is_busy=lambda: self._meter.is_measuring,
+                    on_reading=self._on_reading,
+                )
                 self.pollers = {**self.pollers, kind: poller}
 
     def stop(self) -> None:

@@ -206,4 +206,20 @@ queries, documents = rng.random((20_000, 16)), rng.random((15_000, 16))
 best = np.argmax(queries @ documents.T, axis=1)
 """,
     ),
+    "NumPy, a full SVD": Failure(
+        "costly-call",
+        """
+X = rng.random((20_000, 50))
+# %%
+U, s, Vt = np.linalg.svd(X)
+""",
+    ),
+    "NumPy, images scaled to one": Failure(
+        "costly-call",
+        """
+images = np.ones((8000, 64, 64, 3), dtype=np.uint8)
+# %%
+X = images / 255.0
+""",
+    ),
 }

@@ -1,4 +1,4 @@
-"""Calls of pandas, Polars and scikit-learn that have a way of needing far less RAM."""
+"""Calls of NumPy, pandas, Polars and scikit-learn that have a way of needing far less RAM."""
 
 import re
 from collections.abc import Callable
@@ -128,6 +128,13 @@ _CALLS = (
         "Take only the columns that vary most.",
         "the other columns are left out",
         table_edits.most_varying,
+    ),
+    _Call(
+        "svd",
+        "{} makes a square factor as long as the longer side",
+        "Leave out the part that multiplies zeros.",
+        "that factor is no longer square",
+        _unless("full_matrices", "svd", full_matrices=False),
     ),
     _Call(
         "PolynomialFeatures",

@@ -10,7 +10,7 @@ from nbmem.diagnosis.oom.all_pairs import reduced_pairs
 from nbmem.diagnosis.oom.costly_calls import costly_call
 from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
 from nbmem.diagnosis.oom.setup import Setup
-from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge
+from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge, widened
 from nbmem.diagnosis.retention import indirectly_held
 from nbmem.model.explanation import Division, Explanation
 from nbmem.model.findings import Finding, Remedy
@@ -110,8 +110,11 @@ def _findings(facts: HostFacts) -> tuple[Finding, ...]:
         return (mistake,)
     room = facts.ram.available + facts.held_by_error
     is_tensor = facts.message.origin == "pytorch"
-    costly = reduced_pairs(statement, requested, room, is_tensor)
-    costly = costly or costly_call(statement, setup, room)
+    costly = (
+        reduced_pairs(statement, requested, room, is_tensor)
+        or widened(statement, facts.message.array, room)
+        or costly_call(statement, setup, room)
+    )
     if requested and requested > facts.ram.limit:
         return (*filter(None, [costly]), _larger_than_ram(facts))
     least = max(_NOTABLE, facts.ram.used // 10)

@@ -1,5 +1,7 @@
-"""Requests that are huge by mistake: a broadcast, a merge, a dense one-hot array."""
+"""Requests that are huge by mistake: a broadcast, a wide dtype, a merge, a dense one-hot array."""
 
+import ast
+import math
 import re
 
 from nbmem.diagnosis.oom import rewrites
@@ -29,6 +31,25 @@ def accidental_broadcast(statement: Statement, requested: int | None) -> Finding
             remedy = rewrites.edit(text, statement.text, code, requested)
             title = f"Broadcasting makes a {rows:,} × {rows:,} result"
             return Finding("accidental-broadcast", title, (evidence,), (remedy,), "error")
+    return None
+
+
+def widened(statement: Statement, array: Array | None, room: int) -> Finding | None:
+    """`images / 255` gives `float64`, whatever the images had."""
+    size = math.prod(array.shape) * 8 if array and array.dtype == "float64" else 0
+    if not array or statement.callees or not 0 < size // 2 < room * 0.9 or len(array.shape) < 3:
+        return None
+    names = [operand.name for operand in statement.operands if operand.shape == array.shape]
+    match rewrites.parse(statement.text):
+        case ast.Assign(value=ast.BinOp(left, ast.Div(), ast.Constant(number))) if (
+            name := ast.unparse(left)
+        ) in names:
+            target = statement.text.partition("=")[0]
+            code = f'{target}= np.divide({name}, {number!r}, dtype="float32")'
+            text, cost = "Divide into `float32`.", "7 digits of precision"
+            remedy = rewrites.edit(text, statement.text, code, size // 2, cost)
+            title = f"Dividing `{name}` takes 8 bytes for each number"
+            return Finding("costly-call", title, (), (remedy,), "error")
     return None
 
 

@@ -112,6 +112,8 @@ def _length(site: Site, node: ast.AST) -> int | None:
             numbers = [_length(site, argument) for argument in arguments]
             known = [number for number in numbers if number is not None]
             return len(range(*known)) if known == numbers and known[2:] != [0] else None
+        case ast.List(items) | ast.Tuple(items) if ast.Starred not in map(type, items):
+            return len(items)
         case ast.Constant(int(number)):
             return number
         case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:

@@ -60,9 +60,9 @@ def test_a_persisted_array_is_flagged_measured_and_freed(connected, flags):
 
 
 def test_the_scheduler_is_left_alone_after_nbmem_is_off(connected):
-    # A hook on the client's own calls, from whichever thread they come.
-    connected.run("calls = []; sync = client.sync")
-    connected.run("client.sync = lambda *a, **k: (calls.append(1), sync(*a, **k))[1]")
+    connected.run('client._periodic_callbacks["scheduler-info"].stop()')  # it asks the same
+    connected.run("calls = []; ask = client.scheduler.identity")
+    connected.run("client.scheduler.identity = lambda **k: (calls.append(1), ask(**k))[1]")
     connected.run("calls.clear(); import time; time.sleep(1.5); while_on = len(calls)")
     connected.run("%nbmem off")
     assert "Dask cluster" in connected.run("%nbmem").text

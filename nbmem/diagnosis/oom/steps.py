@@ -130,7 +130,8 @@ def kv_cache(
     remedies = [*Planner(facts, replace(work, layers=None), memory).remedies()]
     setup = Setup.of([facts.statement.text])
     options: list[tuple[str, str, dict[str, object], float]] = []
-    if whole * 1.2 < facts.free_ram:
+    copies = 2 if generation.sequences > 1 else 1  # beam search reorders the cache at each step
+    if whole * copies * 1.2 < facts.free_ram:
         offloaded: dict[str, object] = {"cache_implementation": '"offloaded"'}
         options.append(
             ("Keep the cache in RAM.", "slower, with the same results", offloaded, whole)

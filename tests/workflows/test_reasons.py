@@ -19,7 +19,7 @@ WORKERS = """
 import concurrent.futures as cf, multiprocessing as mp
 def load():
     global table
-    table = np.ones(8_000_000)
+    table = np.ones(16_000_000)
 def look(i): return table[i]
 """
 MODEL = "import torch, torch.nn as nn; model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.ReLU())\n"
@@ -96,8 +96,9 @@ CASES = {
         "for item in pools: item.terminate()",
     ),
     "an executor inside an object": (
-        f"{WORKERS}import types\n"
-        "app = types.SimpleNamespace(pool=cf.ProcessPoolExecutor(2, initializer=load))\n"
+        # Without the barrier, one worker may do it all while the other still loads.
+        f"{WORKERS}import types\nboth = mp.Barrier(2)\ndef start(): load(); both.wait()\n"
+        "app = types.SimpleNamespace(pool=cf.ProcessPoolExecutor(2, initializer=start))\n"
         "done = list(app.pool.map(look, range(2000)))",
         "in 2 workers",
         "app.pool.shutdown()",

@@ -21,7 +21,9 @@ def seen():
     command = [WINBOX, "python", "-m", "tests.windows.scenarios"]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
     assert ran.returncode == 0, ran.stdout
-    return json.loads(ran.stdout.splitlines()[-1])
+    # Wine's server may add lines of its own as it ends.
+    [result] = [line for line in ran.stdout.splitlines() if line.startswith('{"')]
+    return json.loads(result)
 
 
 def test_it_measures_and_frees_from_a_virtual_environment(seen):

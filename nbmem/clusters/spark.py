@@ -136,9 +136,16 @@ class Spark:
         if not self._has_filter:
             # Py4J logs a lost connection to the root logger, and so into the user's cell.
             own, self._has_filter = threading.current_thread().name, True
-            logging.getLogger().addFilter(lambda record: record.threadName != own)
+            logging.getLogger().addFilter(
+                lambda record: record.threadName != own and not _is_finalizer_thread()
+            )
         with contextlib.suppress(OSError, AttributeError, sys.modules["py4j.protocol"].Py4JError):
             yield _exit_status(0) is None and (_context() if needs_context else True)
+
+
+def _is_finalizer_thread() -> bool:
+    """Py4J releases the objects that our questions made on a thread of its own."""
+    return type(threading.current_thread()).__module__ == "py4j.clientserver"
 
 
 def _context_class() -> Any:

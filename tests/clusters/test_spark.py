@@ -1,5 +1,7 @@
 """A notebook on local PySpark, with the JVM's own figures as the witness."""
 
+import time
+
 import psutil
 import pytest
 
@@ -71,6 +73,7 @@ def test_caches_are_named_measured_and_released_until_the_jvm_dies(notebook, fla
     (process := jvm(notebook)).suspend()
     cells = [notebook.run("y = 1") for _ in range(3)]
     assert notebook.last_record()["clusters"][0]["after"] is None
+    time.sleep(1.1)  # until Py4J's finalizer, which wakes each second, waits for the JVM too
     process.kill()
     cells += [notebook.run("import time; time.sleep(0.6)")]
     assert "does not answer" in notebook.run("%nbmem top").text

@@ -79,6 +79,24 @@ def test_a_long_table_has_the_wide_ones_cells(call):
     assert result_of(edit.new, pd=pd, df=df).to_dict() == wide[wide > 0].to_dict()
 
 
+def test_chunks_leave_the_users_own_index_alone():
+    text, names = (
+        "result = (a @ keys[i].T).argmax(axis=1)",
+        {"np": np, "a": A, "keys": [A, C], "i": 1},
+    )
+
+    np.testing.assert_equal(result_of(in_chunks(text), **names), result_of(text, **names))
+
+
+def test_a_fit_is_sampled_only_if_all_its_data_can_be():
+    def finding(text):
+        statement = Statement(text, (Operand("X", (50_000, 4)),), classes=("KernelRidge",))
+        return costly_call(statement, Setup.of([text]), GIB)
+
+    assert finding("model.fit(X, y)")
+    assert finding("model.fit(X, y=y)") is None
+
+
 def test_every_array_with_large_chunks_is_cut():
     failure = ClusterFailure(kind="dask", sort="worker", is_confirmed=True, limit=GIB, threads=1)
     setup = Setup.of(["(x + y).sum().compute()", "y = da.from_zarr(b)", "x = da.from_zarr(a)"])

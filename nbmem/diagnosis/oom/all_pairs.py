@@ -1,6 +1,7 @@
 """A product of all rows with all rows, of which the statement keeps only a little for each row."""
 
 import ast
+import re
 
 from nbmem.diagnosis.oom import rewrites
 from nbmem.model.findings import Finding
@@ -28,10 +29,12 @@ def reduced_pairs(
     rows = rewrites.round_down(shape[0] * room // _SHARE_OF_ROOM // requested)
     if not 0 < rows < shape[0]:
         return None
-    whole = ast.unparse(product)
-    part = whole.replace(*_places(product, name, f"{name}[i : i + {rows}]"), 1)
+    whole, i = ast.unparse(product), "i"
+    while re.search(rf"\b{i}\b", statement.text):  # the user's own index must keep its value
+        i += "i"
+    part = whole.replace(*_places(product, name, f"{name}[{i} : {i} + {rows}]"), 1)
     each = ast.unparse(tree.value).replace(whole, part, 1)
-    parts = f"[{each} for i in range(0, len({name}), {rows})]"
+    parts = f"[{each} for {i} in range(0, len({name}), {rows})]"
     join = "torch.cat" if is_tensor else "np.concatenate"
     is_pair = isinstance(target := tree.targets[0], ast.Tuple)
     if is_tensor and not is_pair and _gives_a_pair(tree.value):

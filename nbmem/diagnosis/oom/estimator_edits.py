@@ -43,9 +43,7 @@ def nearest_only(setup: Setup, statement: Statement, available: int) -> Setup | 
 def lower_degree(setup: Setup, statement: Statement, available: int) -> Setup | None:
     def rewrite(text: str) -> str | None:
         call = rewrites.call_of(text, "PolynomialFeatures")
-        degrees = (
-            [*call.args[:1], *(k.value for k in call.keywords if k.arg == "degree")] if call else []
-        )
+        degrees = _degree_of(call) if call else []
         degree = getattr(degrees[0], "value", 0) if degrees else 0
         if type(degree) is not int or degree < 3:
             return None
@@ -63,7 +61,8 @@ def _degree_of(node: ast.AST) -> list[ast.expr]:
 def fitted_on_sample(setup: Setup, statement: Statement, available: int) -> Setup | None:
     call = rewrites.call_of(statement.text, "fit|fit_transform|fit_predict")
     rows = max((operand.shape[0] for operand in statement.operands), default=0)
-    if not call or not call.args or not rows:
+    # A keyword, such as `y=` or `sample_weight=`, would keep all its rows.
+    if not call or not call.args or call.keywords or not rows:
         return None
     estimator, _, method = ast.unparse(call.func).rpartition(".")
     then, pairs = method.partition("_")[2], available // _BYTES_FOR_A_PAIR
@@ -73,8 +72,7 @@ def fitted_on_sample(setup: Setup, statement: Statement, available: int) -> Setu
         return None
     data = list(map(ast.unparse, call.args))
     sample = f"resample({', '.join(data)}, n_samples={count}, replace=False, random_state=0)"
-    arguments = ["*" * (len(data) > 1) + sample, *map(ast.unparse, call.keywords)]
-    new = f"{estimator}.fit({', '.join(arguments)})" + f".{then}({data[0]})" * bool(then)
+    new = f"{estimator}.fit({'*' * (len(data) > 1)}{sample})" + f".{then}({data[0]})" * bool(then)
     changed = setup.at(
         statement.text, lambda text: rewrites.with_call_replaced(text, method, lambda _: new)
     )

@@ -41,11 +41,11 @@ def widened(statement: Statement, array: Array | None, room: int) -> Finding | N
         return None
     names = [operand.name for operand in statement.operands if operand.shape == array.shape]
     match rewrites.parse(statement.text):
-        case ast.Assign(value=ast.BinOp(left, ast.Div(), ast.Constant(number))) if (
+        case ast.Assign([target], ast.BinOp(left, ast.Div(), ast.Constant(number))) if (
             name := ast.unparse(left)
         ) in names:
-            target = statement.text.partition("=")[0]
-            code = f'{target}= np.divide({name}, {number!r}, dtype="float32")'
+            assigned = ast.get_source_segment(statement.text, target)
+            code = f'{assigned} = np.divide({name}, {number!r}, dtype="float32")'
             text, cost = "Divide into `float32`.", "7 digits of precision"
             remedy = rewrites.edit(text, statement.text, code, size // 2, cost)
             title = f"Dividing `{name}` takes 8 bytes for each number"

@@ -12,6 +12,7 @@ from nbmem.diagnosis.oom.kept import garbage_finding, kept_finding
 from nbmem.diagnosis.retention import indirectly_held
 from nbmem.diagnosis.step_memory import StepMemory
 from nbmem.model.findings import Finding
+from nbmem.model.frameworks import FRAMEWORKS
 from nbmem.model.oom import Work
 
 _MOST_PATTERNS = 3
@@ -39,7 +40,8 @@ def find_patterns(facts: TensorFacts) -> list[Pattern]:
         if facts.is_telling(size)
     ]
     requested, left = facts.failure.requested, facts.room - (facts.failure.allocated or 0)
-    if pairs := reduced_pairs(facts.statement, requested, max(0, left), is_tensor=True):
+    pairs = reduced_pairs(facts.statement, requested, max(0, left), is_tensor=True)
+    if pairs and facts.failure.framework is FRAMEWORKS["pytorch"]:  # its edit calls `torch.cat`
         found.append(Pattern(True, requested or 0, pairs))
     if facts.is_telling(facts.garbage):
         found.append(Pattern(True, facts.garbage, garbage_finding(facts)))

@@ -62,8 +62,10 @@ def report(record: CellRecord, flags: Sequence[Finding], notes: Sequence[str] = 
 
 def _with_peak(points: list[tuple[float, int]], peak: int) -> list[tuple[float, int]]:
     """Adds a peak that fell between samples. Its height is known; its time is a guess."""
-    if len(points) < 2 or peak <= max(size for _, size in points) + MIB:
-        return points
+    top = max(size for _, size in points)
+    if len(points) < 2 or peak <= top + MIB:
+        # Too close for a spike of its own, but the scale must round as the heading does.
+        return [(moment, max(size, peak) if size == top else size) for moment, size in points]
     highest = max(range(1, len(points)), key=lambda index: points[index][1])
     (earlier, before), (later, after) = points[highest - 1 : highest + 1]
     middle, instant = (earlier + later) / 2, (later - earlier) / 100

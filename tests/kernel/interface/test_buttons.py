@@ -99,10 +99,10 @@ def test_a_stop_is_told_once_with_the_limit_as_it_was_typed(notebook):
 
 
 def test_the_chart_reaches_a_peak_that_no_sample_saw(notebook):
-    cell = notebook.run("%%memwatch -o run\nlen(b'x' * (30 << 20))")
+    cell = notebook.run("%%memwatch\nlen(b'x' * (30 << 20))")
 
-    peak = notebook.evaluate("round(run.ram_peak / 2**20)")
-    assert f"to {peak} MiB" in cell.text
+    peak, top = map(int, re.search(r"(?s)peak (\d+) MiB.* to (\d+) MiB", cell.text).groups())
+    assert peak <= top <= peak + 1  # a sample and Linux's high-water mark differ by some pages
 
 
 @pytest.mark.parametrize("line", ["help", "--help", "free -h"])

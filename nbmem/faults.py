@@ -1,5 +1,6 @@
 """Stops a fault in nbmem from failing the user's cell, and keeps its traceback."""
 
+import itertools
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ _reported: set[str] = set()
 
 
 class FaultBoundary:
-    """Swallows any exception but an interrupt, and reports the first for each activity."""
+    """Swallows any exception but a signal's, and reports the first for each activity."""
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
@@ -20,10 +21,26 @@ class FaultBoundary:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not is_from_signal_handler(error):
             report(self._activity, error)
             return True
         return False
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether the user's handler raised it while nbmem happened to run, as an alarm's timeout.
+
+    Its class does not tell: `TimeoutError` is an `OSError`. But a handler, of whatever kind, is
+    called with the frame that it interrupts.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for interrupted, frame in itertools.pairwise(frames):
+        if not frame.f_globals.get("__name__", "").startswith("nbmem."):
+            for value in frame.f_locals.values():
+                last = value[-1] if type(value) is tuple and value else value  # of `*args`
+                if last is interrupted:
+                    return True
+    return False
 
 
 def report(activity: str, problem: Exception | str) -> None:

@@ -2,6 +2,8 @@
 
 import os
 
+from nbmem.faults import is_from_signal_handler
+
 
 class OwnedDescriptor:
     """Remembers which file it was opened for, so that nbmem never writes to or closes another."""
@@ -21,6 +23,8 @@ class OwnedDescriptor:
 def _file_of(number: int) -> tuple[int, int] | None:
     try:
         stat = os.fstat(number)
-    except OSError:  # closed; or a socket on Windows, which is no descriptor
+    except OSError as error:  # closed; or a socket on Windows, which is no descriptor
+        if is_from_signal_handler(error):
+            raise
         return None
     return stat.st_dev, stat.st_ino

@@ -8,6 +8,7 @@ import re
 import struct
 import time
 
+from nbmem.faults import is_from_signal_handler
 from nbmem.model.readings import ProcessMemory
 from nbmem.model.sizes import MIB
 from nbmem.system.backends.protocol import Backend, Exit, ProcessReader, Stat
@@ -34,23 +35,21 @@ class _ProcReader(ProcessReader):
         self._shared = -1
 
     def read(self) -> ProcessMemory | None:
-        with contextlib.suppress(OSError):
-            text = os.pread(self._descriptor("status"), 1 << 14, 0)
-            if match := _STATUS.search(text):
-                virtual, peak, resident, files, shared, swapped = map(int, match.groups())
-                self._shared = files + shared << 10
-                self._latest = ProcessMemory(
-                    resident << 10, peak << 10, files << 10, virtual << 10, swapped << 10
-                )
-                return self._latest
+        if match := _STATUS.search(self._contents("status", 1 << 14)):
+            virtual, peak, resident, files, shared, swapped = map(int, match.groups())
+            self._shared = files + shared << 10
+            self._latest = ProcessMemory(
+                resident << 10, peak << 10, files << 10, virtual << 10, swapped << 10
+            )
+            return self._latest
         from nbmem.system.backends.through_psutil import PsutilReader
 
         return PsutilReader(self._pid).read()  # gVisor's `status` lacks these lines
 
     def read_current(self) -> ProcessMemory | None:
         """`statm` costs a fifth as much. What it lacks has not changed while little else has."""
-        with contextlib.suppress(OSError):
-            virtual, resident, shared = os.pread(self._descriptor("statm"), 64, 0).split()[:3]
+        if text := self._contents("statm", 64):
+            virtual, resident, shared = text.split()[:3]
             size, latest = int(resident) * _PAGE, self._latest
             if int(shared) * _PAGE == self._shared and abs(size - latest.resident) < MIB:
                 addresses = int(virtual) * _PAGE
@@ -64,12 +63,22 @@ class _ProcReader(ProcessReader):
         """Resets the OS's peak counter, which resets `ru_maxrss` too."""
         try:
             return bool(os.write(self._descriptor("clear_refs", os.O_WRONLY), b"5"))
-        except OSError:
+        except OSError as error:
+            if is_from_signal_handler(error):
+                raise
             return False
 
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
+
+    def _contents(self, name: str, limit: int) -> bytes:
+        try:
+            return os.pread(self._descriptor(name), limit, 0)
+        except OSError as error:
+            if is_from_signal_handler(error):
+                raise
+            return b""
 
     def _descriptor(self, name: str, flags: int = os.O_RDONLY) -> int:
         file = self._files.get(name)

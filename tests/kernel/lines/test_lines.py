@@ -1,5 +1,7 @@
 """`%%memwatch --lines` in a real kernel. The sizes that the cells ask for are the witness."""
 
+import sys
+
 import pytest
 
 MIB = 1 << 20
@@ -236,8 +238,37 @@ def test_an_error_from_the_users_signal_handler_reaches_the_loop(kernel):
             raise TimeoutError
         signal.signal(signal.SIGALRM, give_up)
         signal.setitimer(signal.ITIMER_REAL, 0.01)
-        while True:
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
             x = 1
+    """, check=False)  # fmt: skip
+
+    assert cell.error == "TimeoutError"
+    assert "fault" not in cell.printed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="these are the calls that read /proc")
+@pytest.mark.parametrize("call", ["os.fstat", "os.pread", "os.write", "adapter.read_pools"])
+def test_a_timeout_during_a_reading_is_the_cells_own_error(notebook, call):
+    notebook.run(f"""
+        import os, signal, threading, time, pyarrow
+        from nbmem.frameworks import arrow as adapter
+        def give_up(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, give_up)
+        real = {call}
+        def with_alarm(*arguments):
+            if threading.current_thread() is threading.main_thread():
+                {call} = real
+                signal.raise_signal(signal.SIGALRM)
+            return real(*arguments)
+    """)
+
+    cell = notebook.run(f"""
+        %%memwatch --lines
+        # After a pause and a spike, the reading is a full one, and it resets the peak.
+        {call} = [time.sleep(0.01), len(b'x' * (40 << 20)), with_alarm][-1]
+        x = 1
     """, check=False)  # fmt: skip
 
     assert cell.error == "TimeoutError"

@@ -125,13 +125,16 @@ def explain_stop(
         own = _with_broken_import(own, half_imported)
     causes = general.findings if general else ()
     if alarm.reason == "bound":  # freeing what was there before the cell does not help
+        full = (cause for cause in causes if cause.code == "no-room-in-ram")
+        edits = [remedy for cause in full for remedy in cause.remedies if remedy.replaces]
+        own = replace(own, remedies=(*edits, *own.remedies))
         causes = tuple(
             cause
             for cause in causes
             if cause.code != "no-room-in-ram" and not any(r.action for r in cause.remedies)
         )
     # The first finding's first remedy is the one to try, so it repeats the cause's cure.
-    if causes and causes[0].code != "no-room-in-ram" and not half_imported:
+    if causes and not half_imported:
         cure = [remedy for remedy in causes[0].remedies[:1] if remedy.code]
         own = replace(own, remedies=(*cure, *own.remedies))
     return Explanation(

@@ -37,6 +37,10 @@ class Statement:
     """The libraries' classes whose methods it had entered."""
     loop_start: str = ""
     """The first simple statement of the outermost loop that was running."""
+    inner_shape: tuple[int, ...] = ()
+    """Of the last array or table whose method it had entered."""
+    later: tuple[str, ...] = ()
+    """The statements after it, if it stands at a cell's left margin."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,8 @@ def in_chunks(text):
     [
         "result = (a @ a.T).argmax(axis=1)",
         "result = np.sum(np.dot(a, c.T), -1)",
+        "result = np.sqrt(((a[:, None, :] - c[None, :, :]) ** 2).sum(axis=-1)).argmin(1)",
+        "result = np.linalg.norm(a[:, np.newaxis] - a, axis=2)",
         "result = (a @ c.T).topk(3, dim=1).indices.cpu()",
         "result = torch.topk(a @ a.T, k=3, dim=-1).values",
         "_, result = torch.cdist(c, a).min(dim=1)",
@@ -51,6 +53,10 @@ def test_pairs_reduced_in_chunks_are_the_same(text):
     [
         "result = a @ c.T",
         "result = (a @ c.T).sum()",
+        "result = (a[:, None] - c).sum(axis=-1).min(axis=0)",
+        "result = (a[:, None] - c).sum(axis=-1).T",
+        "result = (a[:, None] - a.mean()).sum(axis=-1)",
+        "result = scale((a[:, None] - c).sum(axis=-1), axis=1)",
         "result = (a @ c.T).argmax(axis=0)",
         "result = (a @ c.T - np.eye(250)).argmax(axis=1)",
         "result = (a @ c.T).topk(3, dim=1)",

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.rigs.notebook import SIMGPU, Notebook
-from tests.workflows import gpu_failures, ram_failures
+from tests.workflows import gpu_failures, later_ram_failures, ram_failures
 from tests.workflows.driver import Attempt
 from tests.workflows.later_gpu_failures import LATER
 
@@ -123,8 +123,11 @@ def test_what_was_kept_comes_back(on_a_gpu_of, failure):
     assert remedy["returns"] == pytest.approx(before - notebook.evaluate(ALLOCATED), rel=0.25)
 
 
-@pytest.mark.parametrize("failure", ram_failures.FAILURES.values(), ids=ram_failures.FAILURES)
-@pytest.mark.sampled(every=2)
+IN_RAM = ram_failures.FAILURES | later_ram_failures.LATER
+
+
+@pytest.mark.parametrize("failure", IN_RAM.values(), ids=IN_RAM)
+@pytest.mark.sampled(every=3)
 def test_in_ram(notebook, failure):
     notebook.run(ram_failures.PRELUDE)
     notebook.run(f"%config NbMem.ram_limit = {notebook.resident() + ram_failures.ROOM}")

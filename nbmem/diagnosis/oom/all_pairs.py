@@ -10,6 +10,8 @@ from nbmem.model.sizes import format_size
 
 _PRODUCTS = ("matmul", "mm", "dot", "cdist")
 _REDUCTIONS = ("topk", "max", "min", "amax", "amin", "argmax", "argmin", "sum", "mean", "logsumexp")
+_BY_ELEMENT = ("abs", "sqrt", "square", "exp", "pow")
+_NEW_AXIS = re.compile(r"\(?:, (None|np\.newaxis)")
 _SHARE_OF_ROOM = 8  # a reduction may copy its input, or sort it with 8-byte indices
 
 
@@ -22,6 +24,8 @@ def reduced_pairs(
         return None
     product = _reduced_by_rows(tree.value)
     left = product and _left_side(product)
+    if not left and (product := _broadcast_rows(tree.value)):
+        left = product.value
     name = ast.unparse(left) if left else ""
     shape = next((operand.shape for operand in statement.operands if operand.name == name), ())
     if not product or len(shape) != 2 or requested < 8 * shape[0] * shape[1]:
@@ -43,7 +47,8 @@ def reduced_pairs(
     code = f"{ast.get_source_segment(statement.text, target)} = {joined}"
     text, cost = f"Take {rows:,} rows at a time.", "the results stay the same"
     remedy = rewrites.edit(text, statement.text, code, None, cost)
-    title = f"`{whole}` makes a cell for every pair of rows"
+    what = f"Broadcasting `{whole}`" if isinstance(product, ast.Subscript) else f"`{whole}`"
+    title = f"{what} makes a cell for every pair of rows"
     evidence = f"That is {format_size(requested)}, of which the line keeps a little for each row."
     return Finding("costly-call", title, (evidence,), (remedy,), "error")
 
@@ -63,6 +68,31 @@ def _reduced_by_rows(node: ast.expr) -> ast.expr | None:
             axis = ast.unparse(axes[0]) if axes else "-1" if method == "topk" else ""
             return data if axis in ("1", "-1") else None
     return None
+
+
+def _broadcast_rows(value: ast.expr) -> ast.Subscript | None:
+    """Returns the `a[:, None]` of a sum over a broadcast, if no step mixes the rows of `a`."""
+    nodes = list(ast.walk(value))
+    items = [node for node in nodes if isinstance(node, ast.Subscript)]
+    rows = [item for item in items if _NEW_AXIS.match(ast.unparse(item.slice))]
+    axes = [_axis(node) for node in nodes if isinstance(node, ast.Call)]
+    others = (ast.unparse(item.slice) for item in items if item not in rows)
+    is_plain = all(index.lstrip("(").startswith(("None", "np.newaxis")) for index in others)
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    names |= {rewrites.last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
+    is_plain &= names <= {*_BY_ELEMENT, *_REDUCTIONS, "norm", "linalg", "newaxis"} - {"topk"}
+    is_by_rows = any(axes) and {*axes} <= {"", "1", "2", "-1"}
+    return rows[0] if len(rows) == 1 and is_plain and is_by_rows else None
+
+
+def _axis(call: ast.Call) -> str | None:
+    """Returns the axis that a call reduces; an empty text if it reduces none."""
+    if rewrites.last_name(call.func) in _BY_ELEMENT:
+        return ""
+    axes = [keyword.value for keyword in call.keywords if keyword.arg in ("dim", "axis")]
+    if isinstance(call.func, ast.Attribute) and call.func.attr != "norm":
+        axes += call.args[ast.unparse(call.func.value) in ("np", "torch") :]
+    return ast.unparse(axes[0]) if axes else None
 
 
 def _gives_a_pair(node: ast.expr) -> bool:

@@ -1,16 +1,18 @@
 """Calls of NumPy, pandas, Polars and scikit-learn that have a way of needing far less RAM."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from nbmem.diagnosis.oom import estimator_edits, rewrites, table_edits
+from nbmem.diagnosis.oom import estimator_edits, reading_edits, rewrites, table_edits
 from nbmem.diagnosis.oom.setup import Setup
-from nbmem.model.findings import Finding
+from nbmem.model.findings import Finding, Remedy
 from nbmem.model.oom import Statement
 
 _SAME = "the results stay the same"
 _CHANGES = "changes the results"
+_IN_A_FILE = "Keep the table in a file, which the OS reads in as needed."
+_MAPPED = "slower; the columns are Arrow's, and a call that copies them still needs the RAM"
 
 
 class _Call(NamedTuple):
@@ -21,21 +23,33 @@ class _Call(NamedTuple):
     cost: str
     rewrite: Callable[[Setup, Statement, int], Setup | None]
     """It is given the RAM that is available."""
+    package: str | None = None
+    """What the new code needs, beyond the library that failed."""
 
 
-def costly_call(statement: Statement, setup: Setup, available: int) -> Finding | None:
+def costly_call(
+    statement: Statement, setup: Setup, available: int, packages: Collection[str] = ()
+) -> Finding | None:
+    """`packages` are those that remedies may import."""
+    found = list(_matches(statement, setup, available, packages))
+    if not found:
+        return None
+    return Finding("costly-call", found[0][0], (), tuple(r for _, r in found[:2]), "error")
+
+
+def _matches(
+    statement: Statement, setup: Setup, available: int, packages: Collection[str]
+) -> Iterator[tuple[str, Remedy]]:
+    # Polars and compiled code leave no frame, so the statement's own calls tell too.
     entered = [*statement.classes, *statement.callees]
     for call in _CALLS:
-        # Polars and compiled code leave no frame, so then the statement's own calls tell.
-        names = [
-            *entered,
-            *(statement.calls if call.names.startswith("read_") or not entered else ()),
-        ]
+        is_read = call.names.startswith("read_")
+        names = [*entered, *(statement.calls if is_read or not entered else ())]
         name = next((name for name in names if re.fullmatch(call.names, name)), None)
-        if name and (changed := call.rewrite(setup, statement, available)):
+        is_possible = name and (call.package is None or call.package in packages)
+        if is_possible and (changed := call.rewrite(setup, statement, available)):
             remedy = rewrites.draft(call.remedy, changed.edits, None, call.cost)
-            return Finding("costly-call", call.title.format(f"`{name}`"), (), (remedy,), "error")
-    return None
+            yield call.title.format(f"`{name}`"), remedy
 
 
 def _keywords(function: str, **keywords: object) -> Callable[[Setup, Statement, int], Setup | None]:
@@ -57,14 +71,14 @@ _CALLS = (
         r"read_(csv|parquet|ipc|ndjson)",
         "{} loads the whole file before any of it is dropped",
         "Scan it, so that Polars reads only what the result needs.",
-        _SAME,
-        table_edits.scanned,
+        "the results stay the same; a whole table stays a lazy frame",
+        reading_edits.scanned,
     ),
     _Call(
         "crosstab|pivot|pivot_table|unstack",
         "{} makes a cell for every pair of row and column",
         "Keep only the pairs that occur, in a long table.",
-        "the result is a Series with both keys as its index",
+        "the result has a row for each pair",
         table_edits.long_form,
     ),
     _Call(
@@ -79,6 +93,20 @@ _CALLS = (
             or "observed=False" in statement.text
             else None
         ),
+    ),
+    _Call(
+        "resample",
+        "{} makes a row for every period from the first time to the last",
+        "Keep only the periods that have rows. Look for a wrong date, too.",
+        "the empty periods go",
+        table_edits.occupied_periods,
+    ),
+    _Call(
+        "DBSCAN",
+        "{} lists every row's neighbours within `eps` at once",
+        "Let OPTICS find such clusters row by row. A smaller `eps` needs less, too.",
+        "much slower; rows at a cluster's edge may differ",
+        estimator_edits.as_optics,
     ),
     _Call(
         "pairwise_distances_chunked",
@@ -155,27 +183,50 @@ _CALLS = (
         "{} loads the whole file before any of it is dropped",
         "Read it in chunks, and keep only what is wanted of each.",
         _SAME,
-        table_edits.in_chunks,
+        reading_edits.in_chunks,
+    ),
+    _Call(
+        "read_(parquet|feather)",
+        "{} loads every column before any is dropped",
+        "Name the columns to read.",
+        _SAME,
+        reading_edits.chosen_columns,
+    ),
+    _Call(
+        r"read_\w+|concat",
+        "{} needs room for the whole table, and more while it works",
+        _IN_A_FILE,
+        _MAPPED,
+        reading_edits.on_disk,
+        package="pyarrow",
     ),
     _Call(
         "read_csv",
         "{} gives every number 8 bytes, and needs about twice its result while it reads",
         "Read fractions as `float32`, and text that repeats as categories.",
         "7 digits of precision",
-        table_edits.narrower,
+        reading_edits.narrower,
     ),
     _Call(
         "to_pandas",
         "{} copies every column",
         "Let pandas share Polars' memory.",
         "the columns get Arrow's dtypes",
-        _unless("=", "to_pandas", use_pyarrow_extension_array=True),
+        _unless("use_pyarrow", "to_pandas", use_pyarrow_extension_array=True),
     ),
     _Call(
         "collect",
         "{} runs the whole query in memory",
         "Stream it.",
         _SAME,
-        _unless("streaming", "collect", engine='"streaming"'),
+        reading_edits.streamed,
+    ),
+    _Call(
+        "collect",
+        "{} needs room for the whole result",
+        _IN_A_FILE,
+        _MAPPED,
+        reading_edits.collected_on_disk,
+        package="pyarrow",
     ),
 )

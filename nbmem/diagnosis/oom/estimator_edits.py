@@ -77,3 +77,17 @@ def fitted_on_sample(setup: Setup, statement: Statement, available: int) -> Setu
         statement.text, lambda text: rewrites.with_call_replaced(text, method, lambda _: new)
     )
     return changed and changed.before("from sklearn.utils import resample")
+
+
+def as_optics(setup: Setup, statement: Statement, available: int) -> Setup | None:
+    def rewrite(text: str) -> str | None:
+        if not (call := rewrites.call_of(text, "DBSCAN")):
+            return None
+        given = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
+        eps = given.pop("eps", ast.unparse(call.args[0]) if call.args else "0.5")
+        rest = "".join(f", {name}={value}" for name, value in given.items())
+        new = f'OPTICS(max_eps={eps}, cluster_method="dbscan"{rest})'
+        return None if None in given else rewrites.with_call_replaced(text, "DBSCAN", lambda _: new)
+
+    changed = setup.changed(rewrite)
+    return changed and changed.before("from sklearn.cluster import OPTICS")

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 from nbmem.diagnosis.doctor.ram_rules import shm_remedies
 from nbmem.diagnosis.from_log.explanation import explain_message
 from nbmem.diagnosis.from_log.host import host_finding
+from nbmem.diagnosis.oom import array_edits
 from nbmem.diagnosis.oom.all_pairs import reduced_pairs
 from nbmem.diagnosis.oom.costly_calls import costly_call
 from nbmem.diagnosis.oom.idle import freeing_verdict, idle_finding, release_this_error
+from nbmem.diagnosis.oom.merges import exploding_merge
 from nbmem.diagnosis.oom.setup import Setup
-from nbmem.diagnosis.oom.shapes import accidental_broadcast, dense_one_hot, exploding_merge, widened
+from nbmem.diagnosis.oom.shapes import accidental_broadcast, widened
+from nbmem.diagnosis.oom.sparse_edits import dense_one_hot
 from nbmem.diagnosis.retention import indirectly_held
 from nbmem.model.explanation import Division, Explanation
-from nbmem.model.findings import Finding, Remedy
+from nbmem.model.findings import Draft, Finding, Remedy
 from nbmem.model.holders import Holder, in_words
 from nbmem.model.machine import SharedMemory
 from nbmem.model.message import Message
@@ -40,6 +43,18 @@ class HostFacts:
     setup: Sequence[str] = ()
     indirect: Sequence[tuple[Holder, int]] = ()
     """Holders with a remedy of their own, and what it returns."""
+    bound: int | None = None
+    """The cell's `--limit`, if that stopped it."""
+    packages: frozenset[str] = frozenset()
+    """What a remedy's code may import."""
+
+    @property
+    def room(self) -> int:
+        """What the cell can take when it runs again."""
+        # What the error holds may be more than fits, if it was never written to.
+        others = max(0, self.ram.tree - self.held_by_error)
+        room = max(0, min(self.ram.available + self.held_by_error, self.ram.limit - others))
+        return min(room, self.bound or room, self.address_room or room)
 
     @property
     def is_guards(self) -> bool:
@@ -98,25 +113,29 @@ def _figures(facts: HostFacts) -> tuple[str, ...]:
 
 
 def _findings(facts: HostFacts) -> tuple[Finding, ...]:
-    statement, requested = facts.statement, facts.requested
+    statement, requested, room = facts.statement, facts.requested, facts.room
     setup = Setup.of([statement.text, *facts.setup])
     mistake = (
         facts.fetching
-        or (facts.merge and exploding_merge(facts.merge, statement, requested))
+        or (facts.merge and exploding_merge(facts.merge, statement, requested, room))
         or accidental_broadcast(statement, requested)
-        or dense_one_hot(statement, setup, facts.message.array, requested)
+        or dense_one_hot(statement, setup, facts.message.array, requested, room)
     )
     if mistake:
         return (mistake,)
-    room = facts.ram.available + facts.held_by_error
     is_tensor = facts.message.origin == "pytorch"
     costly = (
         reduced_pairs(statement, requested, room, is_tensor)
         or widened(statement, facts.message.array, room)
-        or costly_call(statement, setup, room)
+        or costly_call(statement, setup, room, facts.packages)
+        or array_edits.all_pairs(statement, requested, room)
     )
+    general = () if costly else _array_remedies(facts)
     if requested and requested > facts.ram.limit:
-        return (*filter(None, [costly]), _larger_than_ram(facts))
+        if costly:
+            return costly, _larger_than_ram(facts, ())
+        check = Remedy("Check the sizes on that line, or work in chunks.")
+        return (_larger_than_ram(facts, general or (check,)),)
     least = max(_NOTABLE, facts.ram.used // 10)
     idle = sorted(facts.idle, key=lambda part: part.size, reverse=True)
     findings = [indirectly_held(holder, size) for holder, size in facts.indirect if size >= least]
@@ -127,39 +146,42 @@ def _findings(facts: HostFacts) -> tuple[Finding, ...]:
         )
         findings.insert(len(findings) if is_freeing_enough else 0, costly)
     # The guard says for itself what grew.
-    return tuple(findings if facts.is_guards and not requested else [*findings, _no_room(facts)])
+    if facts.is_guards and not requested:
+        return tuple(findings)
+    return (*findings, _no_room(facts, general))
 
 
 def _array_remedies(facts: HostFacts) -> tuple[Remedy, ...]:
-    """Returns the remedies that the error's message alone suggests for an array."""
+    """Returns what the request alone suggests, where its cause is not known."""
     reported = host_finding(facts.message)
-    return tuple(remedy for remedy in reported.remedies if not remedy.code) if reported else ()
+    hints = [remedy for remedy in reported.remedies if not remedy.code] if reported else []
+    if (facts.requested or 0) > 2 * facts.ram.limit:
+        hints = [hint for hint in hints if not hint.returns]
+    edit = array_edits.for_array(
+        facts.statement, facts.message.array, facts.room
+    ) or array_edits.for_model(facts.statement, facts.requested, facts.room)
+    return (edit, *(hint for hint in hints if hint.text != edit.text)) if edit else (*hints,)
 
 
-def _larger_than_ram(facts: HostFacts) -> Finding:
+def _larger_than_ram(facts: HostFacts, remedies: tuple[Remedy, ...]) -> Finding:
     times = (facts.requested or 0) / facts.ram.limit
-    evidence = [
-        f"It is {times:,.1f} times {LIMIT_NAMES[facts.ram.limit_source]}, so freeing cannot help."
-    ]
+    how_much = f"{times:,.1f} times" if times >= 1.1 else "just over"
+    evidence = [f"It is {how_much} {LIMIT_NAMES[facts.ram.limit_source]}, so freeing cannot help."]
     if shapes := in_words(f"`{item.name}` `{item.shape}`" for item in facts.statement.operands):
         evidence.append(f"The failing statement has {shapes}.")
-    remedies = _array_remedies(facts) or (
-        Remedy("Check the sizes on that line, or work in chunks."),
-    )
-    if times > 2:
-        remedies = tuple(remedy for remedy in remedies if not remedy.returns)
     title = "One request is larger than all the RAM"
     return Finding("larger-than-ram", title, tuple(evidence), remedies, "error")
 
 
-def _no_room(facts: HostFacts) -> Finding:
+def _no_room(facts: HostFacts, general: Sequence[Remedy]) -> Finding:
     evidence = [f"This kernel has {format_size(facts.ram.tree)}."]
     if large := [holder for holder in facts.largest if holder.ram >= _NOTABLE]:
         evidence[0] += f" Largest: {in_words(f'{h.label} ({format_size(h.ram)})' for h in large)}."
     evidence += freeing_verdict(facts.idle, facts.shortfall)
-    remedies = list(_array_remedies(facts))
+    remedies = list(general)
     if facts.held_by_error >= _NOTABLE and not facts.is_guards:
-        remedies.insert(0, release_this_error(facts.held_by_error))
+        has_edit = bool(remedies) and isinstance(remedies[0], Draft)
+        remedies.insert(has_edit, release_this_error(facts.held_by_error))
     if facts.is_address_bound:
         title = "`ulimit -v` refused it, though RAM is free"
         evidence.insert(0, f"That limit on address space leaves {format_size(facts.address_room)}.")

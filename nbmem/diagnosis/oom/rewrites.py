@@ -80,19 +80,26 @@ def _with_reads_changed(statement: str, path: str, change: Callable[[str], str])
     return _all_changed(statement, reads, change)
 
 
-def with_call_on_right_table(statement: str, method: str, call: str) -> str | None:
-    """`a.merge(b, on="k")` to `a.merge(b.drop_duplicates(["k"]), on="k")`."""
+def with_call_on_right_table(statement: str, method: str, call: str, name: str = "") -> str | None:
+    """`a.merge(b, on="k")` to `a.merge(b.drop_duplicates(["k"]), on="k")`.
+
+    Of several merges, it takes the one whose right table is `name`.
+    """
     tree = parse(statement)
-    calls = [node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call)]
-    merges = [node for node in calls if ast.unparse(node.func).rpartition(".")[2] == method]
-    if len(merges) != 1:
-        return None
-    is_function = ast.unparse(merges[0].func) in ("merge", "pd.merge", "pandas.merge")
-    named = [keyword.value for keyword in merges[0].keywords if keyword.arg in ("right", "other")]
-    for table in named or merges[0].args[is_function : is_function + 1]:
-        if isinstance(table, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)):
+    calls = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call))
+    tables = [_right_table(node) for node in calls if last_name(node.func) == method]
+    if len(tables) > 1:
+        tables = [table for table in tables if table and ast.unparse(table) == name]
+    match tables:
+        case [ast.Name() | ast.Attribute() | ast.Call() | ast.Subscript() as table]:
             return _changed(statement, table, lambda text: text + call)
     return None
+
+
+def _right_table(merge: ast.Call) -> ast.expr | None:
+    is_function = ast.unparse(merge.func) in ("merge", "pd.merge", "pandas.merge")
+    named = [keyword.value for keyword in merge.keywords if keyword.arg in ("right", "other")]
+    return next(iter(named or merge.args[is_function:]), None)
 
 
 def with_keywords(

@@ -25,6 +25,8 @@ def _without_empty_cells(call: ast.Call) -> str | None:
     owner, _, name = ast.unparse(call.func).rpartition(".")
     if name == "unstack":
         return owner
+    if any(keyword.arg == "on" for keyword in call.keywords):
+        return _long_in_polars(owner, call)
     # `pd.pivot_table(df, ...)` names the table first, and `df.pivot_table(...)` does not.
     arguments = list(map(ast.unparse, call.args))
     is_function = owner in ("pd", "pandas")
@@ -50,6 +52,16 @@ def _without_empty_cells(call: ast.Call) -> str | None:
     )
 
 
+def _long_in_polars(table: str, call: ast.Call) -> str | None:
+    given = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
+    how = given.get("aggregate_function", "'first'")
+    if not {"index", "values"} <= given.keys() or not re.fullmatch(r"'\w+'", how):
+        return None
+    keys = ", ".join(given[key].strip("[]") for key in ("index", "on"))
+    cell = f"pl.col({given['values']}).{how[1:-1]}()"
+    return f"{table}.group_by({keys}, maintain_order=True).agg({cell})"
+
+
 def by_columns(setup: Setup, statement: Statement, available: int) -> Setup | None:
     shapes = [operand.shape for operand in statement.operands if len(operand.shape) == 2]
     is_tall = shapes and all(rows > 10 * columns for rows, columns in shapes)
@@ -73,52 +85,18 @@ def most_varying(setup: Setup, statement: Statement, available: int) -> Setup | 
     return setup.at(statement.text, lambda text: rewrites.with_call_before(text, (method,), chosen))
 
 
-def scanned(setup: Setup, statement: Statement, available: int) -> Setup | None:
-    """Only a chain that ends in a lazy frame's own method can be made lazy."""
-    tree = rewrites.parse(statement.text)
-    lazy = ("filter", "select", "agg", "head", "unique", "drop", "with_columns", "sort", "len")
-    if not isinstance(tree, ast.Assign) or not isinstance(tree.value, ast.Call):
-        return None
-    text, count = re.subn(r"\b(pl|polars)\.read_(\w+)\(", r"\1.scan_\2(", statement.text)
-    is_reduced = re.search(r"\.(filter|select|agg|head|unique|len)\(", text)
-    if not count or not is_reduced or rewrites.last_name(tree.value.func) not in lazy:
-        return None
-    return setup.at(statement.text, lambda _: f'{text}.collect(engine="streaming")')
-
-
-def in_chunks(setup: Setup, statement: Statement, available: int) -> Setup | None:
-    """Only a choice of columns or rows gives the same, chunk by chunk."""
-    tree, call = rewrites.parse(statement.text), _pandas_reader(statement)
-    match tree:
-        case ast.Assign(
-            value=(
-                ast.Subscript(inner, ast.List())
-                | ast.Call(ast.Attribute(inner, "query" | "dropna"))
-            ) as chosen
-        ) if call and ast.dump(inner) == ast.dump(call):
-            reading, module = ast.unparse(call), ast.unparse(call.func).partition(".")[0]
-            chunks = rewrites.with_keywords(reading, "read_csv", {"chunksize": "100_000"})
-            each = ast.unparse(chosen).replace(reading, "chunk")
-            new = f"{ast.unparse(tree.targets[0])} = {module}.concat({each} for chunk in {chunks})"
-            return setup.at(statement.text, lambda _: new)
+def occupied_periods(setup: Setup, statement: Statement, available: int) -> Setup | None:
+    """Only periods of a fixed length that divides a day begin where `floor` puts them."""
+    match rewrites.call_of(statement.text, "resample"):
+        case ast.Call(ast.Attribute(owner), [ast.Constant(str(period))], keywords) if re.fullmatch(
+            r"(1|2|5|10|15|20|30)?(ms|s|min|L|S|T)|1?[hH]", period
+        ) and all(keyword.arg == "on" for keyword in keywords):
+            table = ast.unparse(owner)
+            times = f"[{ast.unparse(keywords[0].value)}].dt" if keywords else ".index"
+            new = f"{table}.groupby({table}{times}.floor({period!r}))"
+            is_aggregated = re.search(
+                r"\.(mean|sum|min|max|count|first|last|agg)\(", statement.text
+            )
+            code = rewrites.with_call_replaced(statement.text, "resample", lambda _: new)
+            return setup.at(statement.text, lambda _: code) if is_aggregated else None
     return None
-
-
-def narrower(setup: Setup, statement: Statement, available: int) -> Setup | None:
-    if not (call := _pandas_reader(statement)) or "dtype=" in statement.text:
-        return None
-    head = rewrites.with_keywords(ast.unparse(call), "read_csv", {"nrows": 1000})
-    lines = (
-        f"head = {head}\n"
-        'dtypes = {name: "float32" for name in head.select_dtypes("float")}\n'
-        'texts = head.select_dtypes(exclude=["number", "bool", "datetime"])\n'
-        'dtypes |= {name: "category" for name in texts if head[name].nunique() < 500}\n'
-    )
-    narrow = rewrites.with_keywords(statement.text, "read_csv", {"dtype": "dtypes"})
-    return setup.at(statement.text, lambda _: f"{lines}{narrow}")
-
-
-def _pandas_reader(statement: Statement) -> ast.Call | None:
-    call = rewrites.call_of(statement.text, "read_csv")
-    is_pandas = call and ast.unparse(call.func) in ("pd.read_csv", "pandas.read_csv")
-    return call if is_pandas and "chunksize" not in statement.text else None

@@ -236,8 +236,7 @@ class Review:
             from nbmem.kernel.oom import explaining
 
             if self._session.clusters or explaining.is_memory_error(error):
-                refused = alarm.requested if alarm else None
-                explanation = explaining.explain_error(self._session, error, record, refused)
+                explanation = explaining.explain_error(self._session, error, record, alarm)
         # The watchdog's clamp fails an allocation without the kernel raising anything.
         may_be_clamped = alarm and alarm.reason == "growing" and alarm.room.source != "setting"
         if alarm and alarm.strike and (alarm.was_raised or may_be_clamped):

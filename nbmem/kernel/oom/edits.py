@@ -1,6 +1,7 @@
 """Turns a draft's edits into one thing to do: an edit of one cell, or code for a new cell."""
 
 import ast
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,13 @@ from nbmem.kernel.oom.text_places import Change
 from nbmem.model.explanation import Explanation
 from nbmem.model.findings import Draft, Edit, Remedy
 from nbmem.model.holders import as_label, in_words
+
+_IMPORTS = {
+    "torch": "import torch",
+    "np": "import numpy as np",
+    "pd": "import pandas as pd",
+    "pl": "import polars as pl",
+}
 
 
 class _Located(NamedTuple):
@@ -154,8 +162,8 @@ class _Editor:
     def _imports(self, draft: Draft) -> list[str]:
         known = self._code.user_sites[0].global_names if self._code.user_sites else {}
         text = " ".join(f"{edit.new} {edit.then}" for edit in draft.edits)
-        is_used = "torch." in text and "import torch" not in text
-        return ["import torch"] if is_used and "torch" not in known else []
+        used = (name for name in _IMPORTS if re.search(rf"(?<![\w.]){name}\.", text))
+        return [_IMPORTS[n] for n in used if n not in known and _IMPORTS[n] not in text]
 
 
 def _read_in(code: str) -> set[str]:

@@ -13,6 +13,7 @@ from nbmem.kernel.session import Session
 from nbmem.model.cells import CellRecord
 from nbmem.model.errors import BadInput
 from nbmem.model.explanation import Explanation
+from nbmem.model.guard import Alarm
 from nbmem.model.message import Message
 from nbmem.system.files import ROOT
 from nbmem.system.host import read_shared_memory
@@ -25,16 +26,16 @@ def is_memory_error(error: BaseException) -> bool:
 
 
 def explain_error(
-    session: Session, error: BaseException, record: CellRecord | None, refused: int | None = None
+    session: Session, error: BaseException, record: CellRecord | None, alarm: Alarm | None = None
 ) -> Explanation | None:
-    """`refused` is the size that the guard refused, which Python's own `MemoryError` omits."""
+    """`alarm` has the size that the guard refused, which Python's own `MemoryError` omits."""
     explanation = None
     if session.find_clusters():
         from nbmem.kernel.oom import clusters
 
         explanation = clusters.explain(session, error, record)
     if explanation is None and is_memory_error(error):
-        explanation = _diagnose(session, error, record, refused)
+        explanation = _diagnose(session, error, record, alarm)
     last = session.last_explanation
     if explanation and record and last and _is_rerun(session, record, last):
         return as_repeat(explanation, last)
@@ -57,7 +58,7 @@ def explain(session: Session, error: str | BaseException | None) -> Explanation 
 
 @leaves_no_trace
 def _diagnose(
-    session: Session, error: BaseException, record: CellRecord | None, refused: int | None
+    session: Session, error: BaseException, record: CellRecord | None, alarm: Alarm | None
 ) -> Explanation | None:
     from nbmem.diagnosis.oom import host
     from nbmem.kernel.oom import gpu, ram
@@ -80,9 +81,10 @@ def _diagnose(
         case "gpu_oom":
             explanation = gpu.explain_gpu(session, error, message, code, record, program)
         case "host_oom":
-            if refused and not message.facts:
-                message = replace(message, facts={"requested": refused})
-            explanation = ram.explain(session, error, message, code, program)
+            if alarm and alarm.requested and not message.facts:
+                message = replace(message, facts={"requested": alarm.requested})
+            bound = alarm.bound if alarm and alarm.reason == "bound" else None
+            explanation = ram.explain(session, error, message, code, program, bound)
         case "shm_exhausted":
             explanation = host.explain_shared_memory(message, read_shared_memory(ROOT))
         case _:

@@ -138,19 +138,20 @@ class FailingCode:
             return Statement()
         deeper = self.sites[next(i for i, s in enumerate(self.sites) if s is site) + 1 :]
         calls = (n for n in ast.walk(site.statement or ast.Pass()) if isinstance(n, ast.Call))
+        owners = [inner.local_names["self"] for inner in deeper if "self" in inner.local_names]
         return Statement(
-            site.text_of(site.statement),
-            tuple(dict.fromkeys(_operands(site))),
-            tuple(inner.function for inner in deeper if not inner.is_users),
-            any(
+            text=site.text_of(site.statement),
+            operands=tuple(dict.fromkeys(_operands(site))),
+            callees=tuple(inner.function for inner in deeper if not inner.is_users),
+            has_comprehension=any(
                 isinstance(node, ast.comprehension)
                 for node in ast.walk(site.statement or ast.Pass())
             ),
-            tuple(ast.unparse(call.func).rpartition(".")[2] for call in calls),
-            tuple(
-                class_name(type(s.local_names["self"])) for s in deeper if "self" in s.local_names
-            ),
-            next((text for outer in self.user_sites if (text := _loop_start(outer))), ""),
+            calls=tuple(ast.unparse(call.func).rpartition(".")[2] for call in calls),
+            classes=tuple(class_name(type(owner)) for owner in owners),
+            loop_start=next(filter(None, map(_loop_start, self.user_sites)), ""),
+            inner_shape=next(filter(None, map(shape_of, reversed(owners))), ()),
+            later=tuple(map(site.text_of, _later(site))),
         )
 
 
@@ -188,6 +189,11 @@ def _children(node: ast.AST) -> Iterator[ast.AST]:
             yield from child.body
 
 
+def _later(site: Site) -> list[ast.stmt]:
+    body = getattr(site.nesting[0], "body", []) if site.is_cell else []
+    return body[body.index(site.statement) + 1 :] if site.statement in body else []
+
+
 def _loop_start(site: Site) -> str:
     body = getattr(site.loops[0], "body", []) if site.loops else []
     return next((site.text_of(node) for node in body if not hasattr(node, "body")), "")
@@ -195,5 +201,15 @@ def _loop_start(site: Site) -> str:
 
 def _operands(site: Site) -> Iterator[Operand]:
     for path in paths_read_in(site.statement) if site.statement else ():
-        if shape := shape_of(site.look_up(path)):
+        if not (shape := shape_of(site.look_up(path))) and (whole := _with_all_rows(path)):
+            path, shape = whole, shape_of(site.look_up(whole))
+        if shape:
             yield Operand(ast.unparse(path), shape)
+
+
+def _with_all_rows(path: ast.expr) -> ast.expr | None:
+    """Returns the `df` of `df[["x", "y"]]`, or the `a` of `a[:, None]`."""
+    if not isinstance(path, ast.Subscript):
+        return None
+    index = ast.unparse(path.slice).lstrip("(")
+    return path.value if index.startswith(("'", "['", ":, None", ":, np.newaxis")) else None

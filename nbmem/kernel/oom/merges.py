@@ -44,24 +44,33 @@ def _polars_join(code: FailingCode) -> Merge | None:
     for node in ast.walk(site.statement) if site and site.statement else ():
         match node:
             case ast.Call(ast.Attribute(value=one, attr="join"), [other, *rest], keywords) if site:
-                on = [*rest, *(keyword.value for keyword in keywords if keyword.arg == "on")][:1]
-                texts = [
-                    n.value for key in on for n in ast.walk(key) if isinstance(n, ast.Constant)
-                ]
-                keys = tuple(text for text in texts if type(text) is str)
+                given = {keyword.arg: keyword.value for keyword in keywords}
+                on = rest[0] if rest else given.get("on")
+                keys = [_texts(on or given.get(f"{side}_on")) for side in ("left", "right")]
                 tables = [site.look_up(one), site.look_up(other)]
-                if keys and all(type(t) is sys.modules["polars"].DataFrame for t in tables):
+                if not all(type(t) is sys.modules["polars"].DataFrame for t in tables):
+                    continue
+                left, right = (_operand(code, table) for table in tables)
+                if "how='cross'" in map(ast.unparse, keywords):
+                    pairs = left.shape[0] * right.shape[0]
+                    return Merge(left, right, (), pairs, is_cross=True, is_polars=True)
+                if all(keys):
                     rows = libraries.attempt(partial(_count_polars_rows, keys), tables)
-                    left, right = (_operand(code, table) for table in tables)
-                    return Merge(left, right, keys, rows, is_polars=True)
+                    return Merge(left, right, keys[1], rows, is_polars=True)
     return None
 
 
-def _count_polars_rows(keys: tuple[str, ...], tables: Any) -> int | None:
-    if any(len(table) > _MOST_ROWS * 10 or not {*keys} <= {*table.columns} for table in tables):
+def _texts(node: ast.expr | None) -> tuple[str, ...]:
+    values = (getattr(part, "value", None) for part in (ast.walk(node) if node else ()))
+    return tuple(value for value in values if type(value) is str)
+
+
+def _count_polars_rows(keys: list[tuple[str, ...]], tables: Any) -> int | None:
+    sides = list(zip(tables, keys, strict=True))
+    if any(len(table) > _MOST_ROWS * 10 or not {*on} <= {*table.columns} for table, on in sides):
         return None
-    left, right = (table.group_by(keys).len("rows\0") for table in tables)
-    both = left.join(right, on=keys)
+    left, right = (table.group_by(on).len("rows\0") for table, on in sides)
+    both = left.join(right, left_on=keys[0], right_on=keys[1])
     return int((both["rows\0"].cast(float) * both["rows\0_right"]).sum())
 
 

@@ -65,13 +65,16 @@ class Program:
 
     def setup(self) -> tuple[str, ...]:
         """Returns the simple statements and headers within all that is needed, nearest first."""
-        found = (
-            text
-            for statement in self.needed
-            for node in ast.walk(statement.node)
-            if isinstance(node, ast.stmt) and (text := _own_text(statement.source, node))
+        return _own_texts(self.needed)
+
+    def filling(self) -> tuple[str, ...]:
+        """Like `setup`, for loops that append to a needed list, in the cell that starts it."""
+        return _own_texts(
+            loop
+            for start in self.needed
+            for loop in self.statements_of(start.cell)
+            if isinstance(loop.node, ast.For) and start.binds & _appended_to(loop.node)
         )
-        return tuple(dict.fromkeys(found))
 
     def made_from(self, names: Iterable[str], after: TopLevel) -> list[TopLevel]:
         """Returns what must run again for new values of `names` to reach the failed cell."""
@@ -161,6 +164,21 @@ def _in_order(node: ast.stmt) -> Iterator[ast.AST]:
         yield from (inner for statement in node.body for inner in _in_order(statement))
     elif not isinstance(node, _DEFINITIONS):
         yield node
+
+
+def _appended_to(loop: ast.For) -> set[str]:
+    methods = (node for node in ast.walk(loop) if isinstance(node, ast.Attribute))
+    return {ast.unparse(method.value) for method in methods if method.attr == "append"}
+
+
+def _own_texts(statements: Iterable[TopLevel]) -> tuple[str, ...]:
+    found = (
+        text
+        for statement in statements
+        for node in ast.walk(statement.node)
+        if isinstance(node, ast.stmt) and (text := _own_text(statement.source, node))
+    )
+    return tuple(dict.fromkeys(found))
 
 
 def _own_text(source: str, node: ast.stmt) -> str:

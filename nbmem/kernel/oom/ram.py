@@ -1,5 +1,6 @@
 """Gathers the facts of a RAM error: from the limits, the frames and the holders."""
 
+import importlib.util
 from dataclasses import replace
 
 from nbmem.diagnosis.oom.host import HostFacts, explain_ram
@@ -21,7 +22,12 @@ from nbmem.system.host import read_address_limit
 
 
 def explain(
-    session: Session, error: BaseException, message: Message, code: FailingCode, program: Program
+    session: Session,
+    error: BaseException,
+    message: Message,
+    code: FailingCode,
+    program: Program,
+    bound: int | None,
 ) -> Explanation:
     ram, address_limit = session.status().ram, read_address_limit(ROOT)
     inventory = Inventory(session, error, RAM)
@@ -38,7 +44,9 @@ def explain(
         largest=[holder for holder, _ in inventory.largest()],
         held_by_error=inventory.held_by_error.ram,
         indirect=inventory.indirect(),
-        setup=program.setup(),
+        setup=(*program.setup(), *program.filling()),
+        bound=bound,
+        packages=frozenset(filter(importlib.util.find_spec, ["pyarrow"])),
     )
     explanation = explain_ram(facts)
     # Beyond one request, a cell that the guard stopped may want any amount: all that is idle, then.

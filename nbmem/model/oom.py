@@ -64,7 +64,7 @@ class Kept:
     size: int
     is_scalar: bool
     filled_by: str | None
-    """The statement that adds to it, if that adds the tensor or model itself."""
+    """The statement that adds to it, if that adds the tensor or model, or a record with it."""
     is_local: bool = False
     is_made_anew: bool = False
     """A rerun of the cell assigns its variable first."""
@@ -73,6 +73,8 @@ class Kept:
     """What its tensors' own elements take, which is less than `size` if they are views."""
     turns: int | None = None
     """How many items the loop would have added in all."""
+    fields: tuple[str | int, ...] = ()
+    """Where its items are records, the keys or positions that have the tensors or models."""
 
 
 @dataclass(frozen=True, slots=True)

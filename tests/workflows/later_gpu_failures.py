@@ -292,4 +292,51 @@ c, points = torch.randn(20_000, 64, device="cuda"), torch.randn(250_000, 64, dev
 distance, nearest = torch.cdist(points, c).min(dim=1)
 """,
     ),
+    "Lightning, slices kept in records": Failure(
+        "views-kept",
+        """
+class Task(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.m = AutoModelForCausalLM.from_config(GPT2Config(n_layer=1))
+        self.val_outputs = []
+    def validation_step(self, b, i):
+        logits = self.m(b).logits
+        self.val_outputs.append({"pred": logits[:, -1], "i": i})
+# %%
+loader = DataLoader(torch.ones(256, 512, dtype=torch.long), batch_size=8)
+L.Trainer(accelerator="gpu", devices=1, **SILENT).validate(Task(), loader, verbose=False)
+""",
+    ),
+    "losses kept with their steps": Failure(
+        "graphs-kept",
+        """
+model, log = build(AutoModel, BertConfig()), []
+optimizer = torch.optim.SGD(model.parameters())
+# %%
+for step in range(40):
+    loss = model(torch.ones(16, 256, dtype=torch.long, device="cuda")).pooler_output.mean()
+    log.append((step, loss))
+""",
+    ),
+    "models kept with their scores": Failure(
+        "results-kept",
+        """
+ballast = torch.empty(25 << 29, dtype=torch.uint8, device="cuda")
+results = {}
+# %%
+for seed in range(7):
+    model = build(AutoModel, BertConfig())
+    results[seed] = {"model": model, "score": ballast[0].item()}
+""",
+    ),
+    "the nearest centroid, by broadcasting": Failure(
+        "costly-call",
+        """
+x = torch.ones(20_000, 128, device="cuda")
+c = torch.ones(4000, 128, device="cuda")
+# %%
+assign = ((x.unsqueeze(1) - c.unsqueeze(0)) ** 2).sum(-1).argmin(1)
+""",
+    ),
 }

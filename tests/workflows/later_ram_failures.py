@@ -155,8 +155,9 @@ totals = df.group_by("key").agg(pl.col("x0").sum())
     ),
     "Polars, a file read whole": Failure(
         "costly-call",
-        PARQUET
-        + """
+        """
+big = pl.LazyFrame({"key": range(1000)}).join(pl.LazyFrame({"n": range(35_000)}), how="cross")
+big.with_columns(x0=pl.col("n") * 1.5).sink_parquet("events.parquet")
 # %%
 df = pl.read_parquet("events.parquet")
 print(df.shape)
@@ -164,8 +165,9 @@ print(df.shape)
     ),
     "Polars, a query with a large result": Failure(
         "costly-call",
-        PARQUET
-        + """
+        """
+big = pl.LazyFrame({"key": range(1000)}).join(pl.LazyFrame({"n": range(25_000)}), how="cross")
+big.with_columns(x0=pl.col("n") * 1.5).sink_parquet("events.parquet")
 # %%
 df = pl.scan_parquet("events.parquet").with_columns(z=pl.col("x0") * 2).collect()
 """,

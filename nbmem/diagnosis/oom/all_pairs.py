@@ -19,7 +19,10 @@ def reduced_pairs(
     statement: Statement, requested: int | None, room: int, is_tensor: bool
 ) -> Finding | None:
     """`(a @ b.T).topk(5, dim=1)` gives the same when `a` is taken a few rows at a time."""
-    tree = rewrites.parse(statement.text)
+    indexed = statement.text.replace(".unsqueeze(1)", "[:, None]").replace(
+        ".unsqueeze(0)", "[None]"
+    )
+    tree = rewrites.parse(indexed)
     if not requested or not isinstance(tree, ast.Assign) or len(tree.targets) != 1:
         return None
     product = _reduced_by_rows(tree.value)
@@ -44,7 +47,7 @@ def reduced_pairs(
     if is_tensor and not is_pair and _gives_a_pair(tree.value):
         return None
     joined = f"map({join}, zip(*{parts}))" if is_pair else f"{join}({parts})"
-    code = f"{ast.get_source_segment(statement.text, target)} = {joined}"
+    code = f"{ast.get_source_segment(indexed, target)} = {joined}"
     text, cost = f"Take {rows:,} rows at a time.", "the results stay the same"
     remedy = rewrites.edit(text, statement.text, code, None, cost)
     what = f"Broadcasting `{whole}`" if isinstance(product, ast.Subscript) else f"`{whole}`"

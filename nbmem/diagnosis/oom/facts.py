@@ -55,7 +55,8 @@ class TensorFacts:
             0 if self.statement.has_comprehension and self._is_collecting else self.released
         )
         moved = self.work.present if self.work and self.work.is_moved else 0
-        return max(0, self._own_graphs + self.locals + temporaries - moved)
+        stored = sum(k.size for k in self.kept if k.is_local and k.members == "tensors")
+        return max(0, self._own_graphs + max(0, self.locals - stored) + temporaries - moved)
 
     @property
     def saved(self) -> int:

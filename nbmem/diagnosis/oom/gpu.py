@@ -143,7 +143,9 @@ def _with_cure_first(finding: Finding, facts: TensorFacts, found: Sequence[Patte
     if work:
         need = max(need, estimate_step(facts, work).peak(work.batch.rows if work.batch else 1))
     cures = placement.on_spare_gpu(facts, need)
-    cures += [r for p in found for r in p.finding.remedies[:1] if isinstance(r, Draft) or r.action]
+    firsts = (remedy for pattern in found for remedy in pattern.finding.remedies[:1])
+    may_free = finding.code != "request-too-large"
+    cures += [r for r in firsts if isinstance(r, Draft) or (r.action and may_free)]
     if not cures and finding.code != "other-processes":
         cures = [steps.last_resort(facts)]
     return replace(finding, remedies=(*cures[:1], *finding.remedies))

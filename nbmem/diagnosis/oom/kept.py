@@ -81,11 +81,11 @@ def _at_end(size: int, kept: Kept) -> int:
 
 def _storing(text: str, kept: Kept, call: str, returns: int, cost: str | None = None) -> Remedy:
     """Changes what the loop stores, and likewise what the last try has stored."""
-    new = kept.filled_by and rewrites.with_call_on_stored_value(kept.filled_by, call)
+    new = kept.filled_by and rewrites.with_call_on_stored_value(kept.filled_by, call, kept.fields)
     if not new:
         return Remedy(text, None, returns, cost)
     edits, name = [Edit(kept.filled_by, new)], kept.name
-    each = "float(item)" if call == ".item()" else f"item{call}"
+    each = _converted(call, kept.fields)
     if kept.is_local or kept.is_made_anew:
         pass
     elif kept.members == "sum":
@@ -95,3 +95,14 @@ def _storing(text: str, kept: Kept, call: str, returns: int, cost: str | None = 
     elif kept.container == "dict":
         edits.append(Edit(None, then=f"{name}.update({{k: {each} for k, item in {name}.items()}})"))
     return rewrites.draft(text, edits, returns, cost)
+
+
+def _converted(call: str, fields: tuple[str | int, ...]) -> str:
+    """Returns the expression for a stored `item` after the call."""
+    form = "float({})" if call == ".item()" else "{}" + call
+    if not fields:
+        return form.format("item")
+    if isinstance(fields[0], str):
+        parts = (f"{key!r}: {form.format(f'item[{key!r}]')}" for key in fields)
+        return f"{{**item, {', '.join(parts)}}}"
+    return f"type(item)({form.format('v')} if i in {fields} else v for i, v in enumerate(item))"

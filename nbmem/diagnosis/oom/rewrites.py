@@ -23,8 +23,13 @@ def draft(text: str, edits: Sequence[Edit], returns: int | None, cost: str | Non
     return Draft(text, None, returns, cost, edits=tuple(edits))
 
 
-def with_call_on_stored_value(statement: str, call: str) -> str | None:
-    """`losses.append(loss)` to `losses.append(loss.item())`, and likewise for `=` and `+=`."""
+def with_call_on_stored_value(
+    statement: str, call: str, fields: Sequence[str | int] = ()
+) -> str | None:
+    """`losses.append(loss)` to `losses.append(loss.item())`, and likewise for `=` and `+=`.
+
+    With `fields`, the value must be a record that is written out, and those parts of it change.
+    """
     match parse(statement):
         case ast.Expr(value=ast.Call(args=[value])):
             pass
@@ -36,8 +41,25 @@ def with_call_on_stored_value(statement: str, call: str) -> str | None:
             pass
         case _:
             return None
-    is_atomic = isinstance(value, (ast.Name, ast.Attribute, ast.Call, ast.Subscript))
-    return _changed(statement, value, lambda text: (text if is_atomic else f"({text})") + call)
+    record = _parts_of_record(value)
+    if not {*fields} <= record.keys():
+        return None
+    parts = [record[field] for field in fields] or [value]
+    is_atomic = all(
+        isinstance(p, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)) for p in parts
+    )
+    return _all_changed(statement, parts, lambda text: (text if is_atomic else f"({text})") + call)
+
+
+def _parts_of_record(record: ast.expr) -> dict[object, ast.expr]:
+    match record:
+        case ast.Dict(keys, values):
+            return dict(zip((getattr(key, "value", None) for key in keys), values, strict=True))
+        case ast.Call(ast.Name("dict"), [], keywords):
+            return {keyword.arg: keyword.value for keyword in keywords}
+        case ast.Tuple(items) | ast.List(items) if ast.Starred not in map(type, items):
+            return dict(enumerate(items))
+    return {}
 
 
 def without_gradients(statement: str) -> str | None:

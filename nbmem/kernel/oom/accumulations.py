@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbmem.heap import safe_iteration
 from nbmem.heap.describe import first_members, length_of
@@ -77,22 +77,24 @@ def find_accumulations(
         filler = _filling_statement(path, members == "sum", sources)
         if filler or members == "graphs":
             label = f"local `{path}` of `{function}()`" if function else path
-            is_direct = _sort_of(example) is not None or shape_of(example) is not None
-            is_scalar = shape_of(example) in ((), (1,))
-            filled_by = filler if is_direct else None
+            fields = _fields(example, members)
+            parts = list(fields.values()) or [example]
+            is_direct = _sort_of(parts[0]) is not None or shape_of(parts[0]) is not None
+            own_size = sum(pytorch.facts_of(part).size for part in parts if shape_of(part))
             root = "" if function else re.split(r"\W", path)[0]
             kept = Kept(
                 name=label,
                 members=members,
                 count=count,
                 size=0,
-                is_scalar=is_scalar,
-                filled_by=filled_by,
+                is_scalar=all(shape_of(part) in ((), (1,)) for part in parts),
+                filled_by=filler if is_direct else None,
                 is_local=bool(function),
                 is_made_anew=root not in read,
                 container="dict" if is_a(value, dict) else "list" if is_a(value, list) else "other",
-                own_size=count * pytorch.facts_of(example).size if shape_of(example) else None,
+                own_size=count * own_size or None,
                 turns=turns,
+                fields=tuple(fields),
             )
             found[id(value)] = Accumulation(kept, root, id(value))
     return list(found.values())
@@ -162,6 +164,15 @@ def _contents(value: object) -> tuple[KeptSort, int, object] | None:
         if sum(sort in found for found in sorts) > len(sorts) * 0.7:
             return sort, length_of(value) or 0, members[0]
     return None
+
+
+def _fields(record: Any, sort: KeptSort) -> dict[str | int, object]:
+    if type(record) not in (dict, tuple, list):
+        return {}
+    items = safe_iteration.first(
+        lambda: iter(record.items()) if type(record) is dict else enumerate(record), _LOOKED_AT
+    )
+    return {key: item for key, item in items if type(key) in (str, int) and _sort_of(item) == sort}
 
 
 def _sort_of(item: object) -> KeptSort | None:

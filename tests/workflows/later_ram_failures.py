@@ -340,4 +340,30 @@ series = rng.random((100_000, 10))
 X = np.array([series[i:i + 100] for i in range(len(series) - 100)])
 """,
     ),
+    "pandas, a merge that names no keys": Failure(
+        "exploding-merge",
+        """
+a = pd.DataFrame({"k": rng.integers(50, size=200_000), "x": 1.0})
+b = pd.DataFrame({"k": rng.integers(50, size=100_000), "y": 1.0})
+# %%
+out = a.merge(b)
+""",
+    ),
+    "pandas, dummies made floats": Failure(
+        "dense-one-hot",
+        """
+df = pd.DataFrame({"name": [f"n{i}" for i in range(30_000)], "age": 3})
+# %%
+X = pd.get_dummies(df.drop(columns="age")).astype(float)
+""",
+    ),
+    "scikit-learn, the similarity of two sets": Failure(
+        "costly-call",
+        """
+from sklearn.metrics.pairwise import cosine_similarity
+q, d = rng.random((12_000, 16)), rng.random((20_000, 16))
+# %%
+sims = cosine_similarity(q, d)
+""",
+    ),
 }

@@ -15,6 +15,7 @@ _FLOAT64 = r"""float|(np|numpy)\.(float64|double)|['"](float|float64)['"]"""
 _MANY_ROWS = 1000
 _COPIES = 5  # a call seldom needs only the array at which it failed
 _COPIES_OF_PAIRS = 6
+_BYTES_FOR_A_PAIR = (4, 8)  # 4 also where only one triangle is kept
 
 
 def for_array(statement: Statement, array: Array | None, room: int) -> Remedy | None:
@@ -65,15 +66,22 @@ def _in_float32(statement: Statement) -> str | None:
 
 
 def all_pairs(statement: Statement, requested: int | None, room: int) -> Finding | None:
-    """A request of some bytes for every pair of an argument's rows, or for half of them."""
-    rows = _most_rows(statement)
-    if not requested or not statement.calls or not 3.9 <= requested / max(1, rows) ** 2 <= 16.1:
+    """A request of one number for every pair of rows, of one argument or of two."""
+    rows, lengths = _most_rows(statement), {operand.shape[0] for operand in statement.operands}
+    fitting = (
+        length
+        for length in sorted(lengths, reverse=True)
+        for size in _BYTES_FOR_A_PAIR
+        if length >= _MANY_ROWS and math.isclose(requested or 0, size * rows * length, rel_tol=0.01)
+    )
+    if not requested or not statement.calls or not (other := next(fitting, 0)):
         return None
-    remedy = _on_fewer_rows(statement, math.sqrt(_COPIES_OF_PAIRS * requested / max(1, room)))
+    factor = _COPIES_OF_PAIRS * requested / max(1, room)
+    remedy = _on_fewer_rows(statement, math.sqrt(factor) if other == rows else factor)
     name = next((name for name in statement.callees if name in statement.calls), None)
     name = next(iter(statement.classes), name or statement.calls[0])
     title = f"`{name}` makes a cell for every pair of rows"
-    evidence = f"For {rows:,} rows that is {format_size(requested)}; half the rows need a quarter."
+    evidence = f"For {rows:,} × {other:,} rows that is {format_size(requested)}."
     return Finding("costly-call", title, (evidence,), (remedy,), "error") if remedy else None
 
 

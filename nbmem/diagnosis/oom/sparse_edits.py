@@ -75,6 +75,11 @@ def _sparse_dummies(statement: Statement, setup: Setup) -> Setup | None:
         new = f"sparse_dummies({owner.removesuffix('.str')}, {separator})"
         changed = setup.at(text, lambda t: rewrites.with_call_replaced(t, name, lambda _: new))
         return changed and changed.before(_SPARSE_DUMMIES)
+    match rewrites.call_of(text, "astype"):  # which would make it dense again
+        case ast.Call(ast.Attribute(inner), [dtype]) if call and ast.dump(inner) == ast.dump(call):
+            keywords = {"sparse": True, "dtype": ast.unparse(dtype)}
+            bare = rewrites.with_call_replaced(text, "astype", lambda _: ast.unparse(inner)) or ""
+            return setup.at(text, lambda _: rewrites.with_keywords(bare, name, keywords))
     return setup.with_keywords("get_dummies", sparse=True)
 
 
@@ -86,6 +91,7 @@ def _without_zeros(
     if taker.endswith("DataFrame"):
         code = code.replace(f"{taker}(", f"{taker}.sparse.from_spmatrix(", 1)
     text = "Keep it sparse; scikit-learn and XGBoost accept that."
+    text = text if count else "This call needs it dense: give it fewer columns or distinct values."
     sparse = rewrites.edit(text, statement.text, code if count else None, requested)
     rows, columns = statement.inner_shape if len(statement.inner_shape) == 2 else (1, 0)
     words = rewrites.round_down(room // _BYTES_FOR_A_CELL // rows)

@@ -30,7 +30,8 @@ def read_merge(code: FailingCode, available: int) -> Merge | None:
     right = _operand(code, outer.get("right", outer.get("other", stored.get("right"))))
     if outer.get("how") == "cross":
         return Merge(left, right, (), left.shape[0] * right.shape[0], is_cross=True)
-    keys = tuple(key for key in stored.get("right_on") or () if type(key) is str)
+    on = stored.get("right_on")  # an Index, if the merge names no keys
+    keys = tuple(key for key in (() if on is None else on) if type(key) is str)
     most = min(_MOST_ROWS, max(_LEAST_ROWS, available // _ROOM_FOR_A_ROW // 2))
     rows, commonest = libraries.attempt(partial(_count_rows, most), stored) or (None, None)
     return Merge(
@@ -105,4 +106,6 @@ def _count_rows(most: int, merge: Any) -> tuple[int, tuple[str, int, int] | None
         return 0, None
     worst = int(rows.to_numpy().argmax())
     on_left, on_right = map(int, both.iloc[worst])
-    return int(rows.sum()), (str(both.index[worst])[:_LONGEST_KEY], on_left, on_right)
+    key = both.index[worst]
+    text = f"({', '.join(map(str, key))})" if type(key) is tuple else str(key)
+    return int(rows.sum()), (text[:_LONGEST_KEY], on_left, on_right)

@@ -56,6 +56,8 @@ class _MagicExpander(ast.NodeTransformer):
                 func=ast.Attribute(attr="run_line_magic" | "run_cell_magic"),
                 args=[ast.Constant(value=magic), *_, ast.Constant(value=str(code))] as arguments,
             ) if magic in (*_PYTHON_MAGICS, "xdel"):
+                if code == "...":  # `%%memwatch` compiles its body below such a header
+                    return node
                 if tree := try_parse(f"del {code}" if magic == "xdel" else code):
                     first_line = node.lineno + (len(arguments) == 3)
                     body = ast.increment_lineno(tree, first_line - 1).body

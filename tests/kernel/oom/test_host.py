@@ -33,6 +33,35 @@ def test_a_merge_on_repeated_keys(nb):
     assert nb.evaluate("[len(both), len(visits)]") == [400_001, 500_007]
 
 
+def test_a_merge_that_names_no_keys(nb):
+    pytest.importorskip("pandas")
+    nb.run("import pandas as pd; a = pd.DataFrame({'k': [0] * 10**6, 'day': 1})")
+
+    merge = finding(nb.fail("both = a.assign(x=1).merge(a)"), "exploding-merge")
+
+    assert "The key `(0, 1)` alone" in merge["evidence"][0]
+    assert "a.drop_duplicates(['k', 'day'])" in merge["remedies"][0]["code"]
+
+
+@pytest.mark.parametrize(
+    "line", ["d = ((a[:, None] - a) ** 2).sum(axis=-1)", "d = np.ones((10_000, 3000))"]
+)
+def test_an_edit_is_sized_for_the_cells_limit(nb, line):
+    nb.run("a = np.ones((1500, 100))")
+    cell = f"%%memwatch --limit 200MB\n{line}"
+
+    remedy = nb.fail(cell)["findings"][0]["remedies"][0]
+
+    nb.run(cell.replace(remedy["replaces"], remedy["code"]))
+    assert nb.evaluate("len(d)") in (1500, 10_000)
+
+
+def test_the_first_line_under_memwatch_is_read_whole(nb):
+    explanation = nb.fail("%%memwatch --limit 200MB\nnp.ones((10_000, 3000)).sum()")
+
+    assert explanation["findings"][0]["remedies"][0]["replaces"] == "np.ones((10_000, 3000)).sum()"
+
+
 def test_a_cross_join(nb):
     pytest.importorskip("pandas")
     nb.run("import pandas as pd; a = pd.DataFrame({'x': range(10**6)})")

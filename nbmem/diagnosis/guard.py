@@ -190,7 +190,9 @@ def _stop_finding(alarm: Alarm, culprits: Sequence[Growth]) -> Finding:
         evidence.append(f"{subject} grew by {format_size(growth.ram)}{items}{fate}.")
         if holder.kind == "variable" and holder.name.isidentifier():
             text = f"Delete `{holder.name}` if you do not need the partial result."
-            action, returns = f"free {holder.name}", holder.frees or None
+            # What it shares with the error's frames is not in `frees`, and those go now.
+            returns = holder.frees if holder.frees * 2 > growth.ram else None
+            action = f"free {holder.name}"
             remedies.append(Remedy(text, returns=returns, action=action, targets=(holder.target,)))
     if alarm.reason == "bound":
         remedies.append(Remedy("Raise `--limit`, or work in smaller pieces."))

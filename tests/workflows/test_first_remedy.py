@@ -41,12 +41,13 @@ def on_a_gpu_of(tmp_path_factory):
         notebook.close()
 
 
+def _cases(first, later):
+    marks = dict.fromkeys(later, pytest.mark.exhaustive)
+    return [pytest.param(f, id=n, marks=marks.get(n, ())) for n, f in (first | later).items()]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "failure",
-    [*ON_GPU.values(), *(pytest.param(f, marks=pytest.mark.exhaustive) for f in LATER.values())],
-    ids=[*ON_GPU, *LATER],
-)
+@pytest.mark.parametrize("failure", _cases(ON_GPU, LATER))
 @pytest.mark.sampled(every=3)
 def test_on_a_gpu(on_a_gpu_of, failure):
     attempt = Attempt(on_a_gpu_of("15GiB"), failure)
@@ -123,11 +124,8 @@ def test_what_was_kept_comes_back(on_a_gpu_of, failure):
     assert remedy["returns"] == pytest.approx(before - notebook.evaluate(ALLOCATED), rel=0.25)
 
 
-IN_RAM = ram_failures.FAILURES | later_ram_failures.LATER
-
-
-@pytest.mark.parametrize("failure", IN_RAM.values(), ids=IN_RAM)
-@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("failure", _cases(ram_failures.FAILURES, later_ram_failures.LATER))
+@pytest.mark.sampled(every=2)
 def test_in_ram(notebook, failure):
     notebook.run(ram_failures.PRELUDE)
     notebook.run(f"%config NbMem.ram_limit = {notebook.resident() + ram_failures.ROOM}")

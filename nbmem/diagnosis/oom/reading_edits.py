@@ -21,6 +21,7 @@ def on_disk(table):
     with tempfile.TemporaryDirectory(dir=".", ignore_cleanup_errors=True) as folder:
         {write}
         mapped = pyarrow.feather.read_table(f"{{folder}}/table", memory_map=True)
+    pyarrow.default_memory_pool().release_unused()
     return {frame}"""
 _FOR_PANDAS = _ON_DISK.format(
     write='pyarrow.feather.write_feather(table, f"{folder}/table", "uncompressed")',

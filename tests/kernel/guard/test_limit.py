@@ -62,7 +62,7 @@ def test_one_huge_allocation_is_refused_up_front_but_untouched_zeros_are_not(not
 
         assert cell.error == "MemoryError"
         assert "It asked for 1.1 GB at once" in cell.text
-        assert notebook.last_codes() == ["limit-exceeded"]
+        assert notebook.last_codes() == ["limit-exceeded", *["dense-one-hot"] * ("eye" in body)]
         assert codes_and_rise(notebook)[1] < 100 * MIB
     notebook.run("%%memwatch --limit 200MB\nzeros = np.zeros(1 << 30, np.uint8)")
 

@@ -276,8 +276,10 @@ def rescued(name):
 
 
 def harmless(name):
-    cell = kernel().run(HARMLESS[name], check=False)
-    return {"error": cell.error, "codes": _notebook.last_codes(), "printed": cell.printed}
+    notebook, start = kernel(), time.monotonic()
+    cell = notebook.run(HARMLESS[name], check=False)
+    seen = {"error": cell.error, "printed": cell.printed, "seconds": time.monotonic() - start}
+    return seen | {"codes": notebook.last_codes()}
 
 
 def neighbour(_):

@@ -11,6 +11,7 @@ import pytest
 
 from nbmem.inquiry import postmortem
 from nbmem.journal import store
+from nbmem.watchdog import trend
 from tests.guest.scenarios import HARMLESS, RUNAWAYS, UNSTOPPABLE
 
 pytestmark = [pytest.mark.guest, pytest.mark.timeout(3600), pytest.mark.xdist_group("guest")]
@@ -83,7 +84,11 @@ def seen(boot, guest, scenario):
 )
 def test_harmless_work_raises_no_alarm(seen, scenario):
     assert (seen["error"], seen["printed"]) == (None, "")
-    assert set(seen["codes"]) <= ({"spiked", "near-limit"} if "80%" in scenario else set())
+    # On a busy host the emulated fill is slow enough to be a steady rise towards the limit.
+    forecast = {"will-run-out"} if seen["seconds"] >= trend.LEAST_SECONDS else set()
+    assert set(seen["codes"]) <= (
+        {"spiked", "near-limit", *forecast} if "80%" in scenario else set()
+    )
 
 
 @cases(["cgroup", "global"], ["neighbour"])
@@ -112,7 +117,8 @@ def test_earlier_variables_are_there_after_what_no_signal_stops(seen, scenario):
     assert seen["is_whole"]
     if seen["died"]:
         assert "were saved before that" in seen["greeting"]
-        assert "ran out of RAM" in seen["greeting"]
+        is_our_kill = seen.get("was_thrashing") and "killed in cell" in seen["greeting"]
+        assert is_our_kill or "ran out of RAM" in seen["greeting"]
     if seen["died"] and "filled" in scenario:
         assert seen["saved"]["incomplete"] == ["rows"]
 

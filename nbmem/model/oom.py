@@ -8,6 +8,7 @@ from nbmem.model.holders import Family
 from nbmem.model.tally import Use
 
 IdleSort = Literal["models", "variables", "outputs", "error"]
+Need = Literal["values", "tensors", "graphs"]
 KeptSort = Literal["graphs", "sum", "tensors", "models", "trainers"]
 Stage = Literal["building", "moving", "forward", "backward", "step"]
 Stack = Literal["plain", "trainer", "lightning"]
@@ -41,6 +42,8 @@ class Statement:
     """Of the last array or table whose method it had entered."""
     later: tuple[str, ...] = ()
     """The statements after it, if it stands at a cell's left margin."""
+    collector: str = ""
+    """The innermost running statement that has a comprehension: itself, or one that called it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +78,10 @@ class Kept:
     """How many items the loop would have added in all."""
     fields: tuple[str | int, ...] = ()
     """Where its items are records, the keys or positions that have the tensors or models."""
+    has_mappings: bool = False
+    """Its items are dictionaries of nothing but tensors, such as a model's `state_dict`."""
+    needed_as: Need = "values"
+    """What later code needs its items to be: `torch.stack` takes no numbers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,13 +5,20 @@ import re
 import pytest
 
 from tests.rigs.notebook import SIMGPU, Notebook
-from tests.workflows import gpu_failures, later_ram_failures, ram_failures
-from tests.workflows.driver import Attempt
-from tests.workflows.later_gpu_failures import LATER
+from tests.workflows import (
+    gpu_failures,
+    later_gpu_failures,
+    later_loop_failures,
+    later_ram_failures,
+    later_stack_failures,
+    ram_failures,
+)
+from tests.workflows.driver import Attempt, Failure
 
 pytestmark = pytest.mark.workflows
 
 ON_GPU = gpu_failures.THROUGH_A_STACK | gpu_failures.PLAIN
+LATER = later_gpu_failures.LATER | later_loop_failures.LATER | later_stack_failures.LATER
 ALLOCATED, PEAK = "torch.cuda.memory_allocated()", "torch.cuda.max_memory_allocated()"
 HELD = ("graphs-kept", "views-kept", "earlier-models", "logits-gathered", "garbage-in-cycles")
 RESET = """
@@ -58,6 +65,26 @@ def test_on_a_gpu(on_a_gpu_of, failure):
     rerun = attempt.apply(finding["remedies"][0])
 
     assert rerun.ok, rerun.text or rerun.traceback
+
+
+SUMMED = """
+model = build(AutoModelForSequenceClassification, BertConfig())
+# %%
+total = 0
+for batch in DataLoader(rows(256, 256, 0), batch_size=16):
+    total += model(**{k: v.cuda() for k, v in batch.items()}).loss
+mean = total / 16
+mean.backward()
+"""
+
+
+@pytest.mark.gpu
+def test_a_sum_that_is_later_differentiated_is_not_turned_into_a_number(on_a_gpu_of):
+    finding = Attempt(on_a_gpu_of("15GiB"), Failure("graphs-kept", SUMMED)).first_finding()
+
+    assert finding["code"] == "graphs-kept"
+    assert finding["remedies"][0]["text"].startswith("Call `backward()` on each term")
+    assert not any(".item()" in (remedy["code"] or "") for remedy in finding["remedies"])
 
 
 def _advice(notebook, failure):

@@ -18,7 +18,7 @@ def estimate_step(facts: TensorFacts, work: Work) -> StepMemory:
     rows = work.batch.rows if work.batch else 1
     own = facts.activations + (work.batch.held if work.batch and not work.batch.data_set else 0)
     curable = sum(kept.size for kept in facts.kept if facts.is_telling(kept.size)) + facts.garbage
-    curable += sum(idle.size for idle in facts.idle if idle.sort == "error")
+    curable += facts.collected + sum(idle.size for idle in facts.idle if idle.sort == "error")
     weights = work.weights if is_training else max(work.weights, work.present)
     memory = StepMemory(
         weights=weights,
@@ -33,6 +33,10 @@ def estimate_step(facts: TensorFacts, work: Work) -> StepMemory:
         return replace(memory, other=0 if work.stage == "building" else memory.other)
     if work.layers and work.is_inference:
         memory = replace(memory, passing=_without_graph(work, work.layers))
+        if "output_hidden_states=True" in facts.statement.text:
+            turns = 2 if facts.statement.loop_start else 1  # the last turn's are still there
+            states = (work.layers.blocks + 1) * work.layers.block_input * _bytes_each(work)
+            memory = replace(memory, passing=memory.passing + turns * states)
     elif work.layers:
         memory = _with_graph(memory, facts, work, work.layers, rows)
     if work.stage == "step" or (work.is_inference and facts.is_telling(facts.saved)):

@@ -51,9 +51,8 @@ class TensorFacts:
     @property
     def activations(self) -> int:
         """Returns the bytes of the failing step's activations and temporaries."""
-        temporaries = (
-            0 if self.statement.has_comprehension and self._is_collecting else self.released
-        )
+        is_in_results = self.statement.has_comprehension and self._is_collecting
+        temporaries = 0 if is_in_results or self.collected else self.released
         moved = self.work.present if self.work and self.work.is_moved else 0
         stored = sum(k.size for k in self.kept if k.is_local and k.members == "tensors")
         return max(0, self._own_graphs + max(0, self.locals - stored) + temporaries - moved)
@@ -69,6 +68,18 @@ class TensorFacts:
         """What went as the error unwound."""
         earlier = sum(part.size for part in self.idle if part.sort == "error")
         return max(0, self.unseen - earlier - self.garbage)
+
+    @property
+    def collected(self) -> int:
+        """What a comprehension had gathered, without graphs.
+
+        A call's own temporaries go with it, but those are about as large as its request.
+        """
+        work, size = self.work, self.released
+        is_gathering = self.statement.collector and self._is_collecting
+        is_predicting = work and work.stage == "forward" and not work.builds_graph
+        is_large = self.is_telling(size) and size > (self.failure.requested or 0) * 8
+        return size if is_gathering and is_predicting and is_large else 0
 
     @property
     def room(self) -> int:

@@ -1,5 +1,7 @@
 """What a loop leaves behind on the GPU: graphs, results, views, and objects in cycles."""
 
+import ast
+
 from nbmem.diagnosis.oom import rewrites
 from nbmem.diagnosis.oom.facts import TensorFacts
 from nbmem.diagnosis.oom.plans import larger_gpu
@@ -8,6 +10,8 @@ from nbmem.model.holders import as_label
 from nbmem.model.oom import Kept
 from nbmem.model.sizes import format_size
 
+_VIEWS = "A slice is a view, and keeps the whole tensor that it was taken from."
+
 
 def kept_finding(kept: Kept, facts: TensorFacts) -> Finding:
     if kept.members in ("graphs", "sum"):
@@ -15,10 +19,9 @@ def kept_finding(kept: Kept, facts: TensorFacts) -> Finding:
     name, size = as_label(kept.name), format_size(kept.size)
     if kept.own_size is not None and kept.own_size * 2 < kept.size:
         title = f"{name} has {format_size(kept.own_size)} of views that keep {size}"
-        evidence = "A slice is a view, and keeps the whole tensor that it was taken from."
         text = "Copy each with `.clone()` as you store it."
         remedy = _storing(text, kept, ".clone()", kept.size - kept.own_size)
-        return Finding("views-kept", title, (evidence,), (remedy,), "error")
+        return Finding("views-kept", title, (_VIEWS,), (remedy,), "error")
     whole = _at_end(kept.size, kept)
     evidence = "It gains one on each turn of the loop"
     evidence += f", and would reach {format_size(whole)}." if whole > kept.size else "."
@@ -36,6 +39,33 @@ def kept_finding(kept: Kept, facts: TensorFacts) -> Finding:
         ]
     title = f"{name} keeps {kept.count:,} {kept.members} on the GPU: {size}"
     return Finding("results-kept", title, (evidence,), tuple(remedies), "error")
+
+
+def collected_finding(facts: TensorFacts) -> Finding:
+    """The results went with the error, so only the code can tell whether they were views."""
+    statement, size = facts.statement.collector, format_size(facts.collected)
+    element, inner = rewrites.element_of(statement), rewrites.parse(facts.statement.text)
+    result = inner.value if isinstance(inner, ast.Return) else element
+    if isinstance(result, ast.Subscript) and isinstance(result.slice, ast.Tuple):
+        new = rewrites.with_call_on_element(statement, ".clone()")
+        remedy = rewrites.edit("Copy each with `.clone()`.", statement, new, None)
+        title = f"The comprehension's results are views that keep {size}"
+        return Finding("views-kept", title, (_VIEWS,), (remedy,), "error")
+    text = "Move each to the CPU as it is made."
+    evidence = "It keeps every result until its last turn."
+    is_record = isinstance(result, ast.Call) and ast.unparse(result.func) == _transformer(facts)
+    new = None if is_record else rewrites.with_call_on_element(statement, ".cpu()")
+    remedy = rewrites.edit(text, statement, new, facts.collected, f"takes over {size} of RAM")
+    if facts.collected > facts.free_ram / 2:
+        evidence += f" RAM may have no room either: {format_size(facts.free_ram)} is available."
+        remedy = Remedy("Reduce each result as it is made, or write it to a file.")
+    title = f"The comprehension's results keep {size} on the GPU"
+    return Finding("results-kept", title, (evidence,), (remedy,), "error")
+
+
+def _transformer(facts: TensorFacts) -> str | None:
+    """Returns the model's name if what it returns is a record, not a tensor."""
+    return facts.work.name if facts.work and facts.work.family == "transformers" else None
 
 
 def garbage_finding(facts: TensorFacts) -> Finding:
@@ -59,10 +89,17 @@ def garbage_finding(facts: TensorFacts) -> Finding:
 
 def _graphs(kept: Kept, facts: TensorFacts) -> Finding:
     is_moved = _at_end(kept.own_size or 0, kept) < facts.free_ram * 0.9
-    call = ".item()" if kept.is_scalar else ".detach().cpu()" if is_moved else ".detach()"
+    is_number = kept.is_scalar and kept.needed_as == "values"
+    call = ".item()" if is_number else ".detach().cpu()" if is_moved else ".detach()"
     text = f"Keep the {'number' if kept.is_scalar else 'values'} without the graph, with `{call}`."
     remedies = [_storing(text, kept, call, kept.size)]
-    if facts.work and facts.work.is_inference:
+    if kept.needed_as == "graphs":  # without the graphs, that call would fail or train nothing
+        text = (
+            "Call `backward()` on each term inside the loop, with `zero_grad()` before the loop, "
+            "and keep only the `.detach()`ed values. The gradients add up alike."
+        )
+        remedies = [Remedy(text, None, kept.size)]
+    elif facts.work and facts.work.is_inference:
         code = rewrites.without_gradients(facts.statement.text)
         text = "As this code never calls `backward`, build no graph."
         without = rewrites.edit(text, facts.statement.text, code, kept.size)
@@ -82,10 +119,13 @@ def _at_end(size: int, kept: Kept) -> int:
 def _storing(text: str, kept: Kept, call: str, returns: int, cost: str | None = None) -> Remedy:
     """Changes what the loop stores, and likewise what the last try has stored."""
     new = kept.filled_by and rewrites.with_call_on_stored_value(kept.filled_by, call, kept.fields)
+    each = _converted(call, kept.fields)
+    if kept.filled_by and kept.has_mappings and not (new and kept.fields):
+        form = f"{{{{key: value{call} for key, value in {{}}.items()}}}}".format
+        new, each = rewrites.with_stored_value_changed(kept.filled_by, form), form("item")
     if not new:
         return Remedy(text, None, returns, cost)
     edits, name = [Edit(kept.filled_by, new)], kept.name
-    each = _converted(call, kept.fields)
     if kept.is_local or kept.is_made_anew:
         pass
     elif kept.members == "sum":

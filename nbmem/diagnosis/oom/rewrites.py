@@ -30,21 +30,47 @@ def with_call_on_stored_value(
 
     With `fields`, the value must be a record that is written out, and those parts of it change.
     """
-    match parse(statement):
-        case ast.Expr(value=ast.Call(args=[value])):
-            pass
-        case ast.Assign(targets=[target], value=ast.BinOp(left=left, right=value)) if ast.unparse(
-            target
-        ) == ast.unparse(left):
-            pass
-        case ast.AugAssign(value=value) | ast.Assign(value=value):
-            pass
-        case _:
-            return None
-    record = _parts_of_record(value)
-    if not {*fields} <= record.keys():
+    value = _stored_value(statement)
+    if value is None or not {*fields} <= (record := _parts_of_record(value)).keys():
         return None
-    parts = [record[field] for field in fields] or [value]
+    return _with_call_on(statement, [record[field] for field in fields] or [value], call)
+
+
+def with_stored_value_changed(statement: str, change: Callable[[str], str]) -> str | None:
+    value = _stored_value(statement)
+    return _changed(statement, value, change) if value else None
+
+
+def with_call_on_element(statement: str, call: str) -> str | None:
+    """`[f(x) for x in xs]` to `[f(x).cpu() for x in xs]`, in the outermost comprehension."""
+    element = element_of(statement)
+    if element is None or _parts_of_record(element):
+        return None
+    return _with_call_on(statement, [element], call)
+
+
+def element_of(statement: str) -> ast.expr | None:
+    for node in ast.walk(parse(statement) or ast.Pass()):
+        match node:
+            case ast.ListComp(element) | ast.GeneratorExp(element) | ast.DictComp(value=element):
+                return element
+    return None
+
+
+def _stored_value(statement: str) -> ast.expr | None:
+    match parse(statement):
+        case ast.Assign([target], ast.BinOp(left, _, value)) if ast.unparse(target) == ast.unparse(
+            left
+        ):
+            return value
+        case (
+            ast.Expr(ast.Call(args=[value])) | ast.AugAssign(value=value) | ast.Assign(value=value)
+        ):
+            return value
+    return None
+
+
+def _with_call_on(statement: str, parts: Sequence[ast.expr], call: str) -> str | None:
     is_atomic = all(
         isinstance(p, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)) for p in parts
     )
@@ -88,6 +114,22 @@ def with_inputs_sliced(call: str, arguments: Sequence[str], index: str) -> str |
 def with_suffix(statement: str, path: str, suffix: str) -> str | None:
     """Returns the statement with `suffix` after each place where `path` is read."""
     return _with_reads_changed(statement, path, lambda text: text + suffix)
+
+
+def with_suffix_on_parts(statement: str, name: str, suffix: str) -> str | None:
+    """Puts `suffix` after each `name[...]`. None if more than its size is used in another way."""
+    nodes = [*ast.walk(parse(statement) or ast.Name(name))]
+    parts = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Subscript)
+        and isinstance(node.ctx, ast.Load)
+        and ast.unparse(node.value) == name
+    ]
+    sizes = re.findall(rf"\blen\({name}\)|(?<![\w.]){name}\.(?:shape|size)\b", statement)
+    if sum(isinstance(n, ast.Name) and n.id == name for n in nodes) != len(parts) + len(sizes):
+        return None
+    return _all_changed(statement, parts, lambda text: text + suffix) or statement
 
 
 def _with_reads_changed(statement: str, path: str, change: Callable[[str], str]) -> str | None:
@@ -201,6 +243,10 @@ def call_of(statement: str, pattern: str) -> ast.Call | None:
 def round_down(number: int) -> int:
     """Keeps the first digit, as a person who types a size would."""
     return int(str(number)[0].ljust(len(str(number)), "0"))
+
+
+def is_loop(statement: str) -> bool:
+    return isinstance(parse(statement), (ast.For, ast.While))
 
 
 def last_name(node: ast.expr) -> str:

@@ -8,7 +8,8 @@ from nbmem.diagnosis.oom.all_pairs import reduced_pairs
 from nbmem.diagnosis.oom.estimate import estimate_step
 from nbmem.diagnosis.oom.facts import TensorFacts
 from nbmem.diagnosis.oom.idle import idle_finding
-from nbmem.diagnosis.oom.kept import garbage_finding, kept_finding
+from nbmem.diagnosis.oom.kept import collected_finding, garbage_finding, kept_finding
+from nbmem.diagnosis.oom.moved_data import moved_data_set
 from nbmem.diagnosis.retention import indirectly_held
 from nbmem.diagnosis.step_memory import StepMemory
 from nbmem.model.findings import Finding
@@ -43,6 +44,10 @@ def find_patterns(facts: TensorFacts) -> list[Pattern]:
     pairs = reduced_pairs(facts.statement, requested, max(0, left), is_tensor=True)
     if pairs and facts.failure.framework is FRAMEWORKS["pytorch"]:  # its edit calls `torch.cat`
         found.append(Pattern(True, requested or 0, pairs))
+    if moved := moved_data_set(facts):
+        found.append(Pattern(True, requested or 0, moved))
+    if facts.collected:
+        found.append(Pattern(True, facts.collected, collected_finding(facts)))
     if facts.is_telling(facts.garbage):
         found.append(Pattern(True, facts.garbage, garbage_finding(facts)))
     if work and work.gathering and facts.is_telling(work.gathering.size):

@@ -17,6 +17,7 @@ from nbmem.heap.libraries import pytorch
 from nbmem.heap.safe_inspect import attributes, instance_dict, is_a, module_of
 from nbmem.kernel.holders import cell_source
 from nbmem.kernel.oom.failing_code import FailingCode, Site, shape_of
+from nbmem.kernel.oom.later_use import needed_as
 from nbmem.kernel.oom.models import is_model
 from nbmem.kernel.oom.stacks import items_in
 from nbmem.model.oom import Kept, KeptSort
@@ -75,11 +76,13 @@ def find_accumulations(
         members, count, example = contents
         sources = [*failing, *inputs[:-50:-1]] if members in ("graphs", "sum") else failing
         filler = _filling_statement(path, members == "sum", sources)
-        if filler or members == "graphs":
+        is_own_output = function and module_of(type(value)).startswith("transformers.")
+        if filler or (members == "graphs" and not is_own_output):
             label = f"local `{path}` of `{function}()`" if function else path
             fields = _fields(example, members)
             parts = list(fields.values()) or [example]
             is_direct = _sort_of(parts[0]) is not None or shape_of(parts[0]) is not None
+            has_mappings = _is_mapping_of_tensors(example)
             own_size = sum(pytorch.facts_of(part).size for part in parts if shape_of(part))
             root = "" if function else re.split(r"\W", path)[0]
             kept = Kept(
@@ -88,13 +91,15 @@ def find_accumulations(
                 count=count,
                 size=0,
                 is_scalar=all(shape_of(part) in ((), (1,)) for part in parts),
-                filled_by=filler if is_direct else None,
+                filled_by=filler if is_direct or has_mappings else None,
                 is_local=bool(function),
                 is_made_anew=root not in read,
                 container="dict" if is_a(value, dict) else "list" if is_a(value, list) else "other",
                 own_size=count * own_size or None,
                 turns=turns,
                 fields=tuple(fields),
+                has_mappings=has_mappings,
+                needed_as=needed_as(path, code),
             )
             found[id(value)] = Accumulation(kept, root, id(value))
     return list(found.values())
@@ -173,6 +178,12 @@ def _fields(record: Any, sort: KeptSort) -> dict[str | int, object]:
         lambda: iter(record.items()) if type(record) is dict else enumerate(record), _LOOKED_AT
     )
     return {key: item for key, item in items if type(key) in (str, int) and _sort_of(item) == sort}
+
+
+def _is_mapping_of_tensors(record: object) -> bool:
+    is_plain = type(record) in (dict, collections.OrderedDict)
+    values = first_members(record, _MOST_OBJECTS) if is_plain else []
+    return bool(values) and all(is_a(value, sys.modules["torch"].Tensor) for value in values)
 
 
 def _sort_of(item: object) -> KeptSort | None:

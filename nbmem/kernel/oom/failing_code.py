@@ -139,19 +139,18 @@ class FailingCode:
         deeper = self.sites[next(i for i, s in enumerate(self.sites) if s is site) + 1 :]
         calls = (n for n in ast.walk(site.statement or ast.Pass()) if isinstance(n, ast.Call))
         owners = [inner.local_names["self"] for inner in deeper if "self" in inner.local_names]
+        collectors = filter(_has_comprehension, reversed(self.user_sites))
         return Statement(
             text=site.text_of(site.statement),
             operands=tuple(dict.fromkeys(_operands(site))),
             callees=tuple(inner.function for inner in deeper if not inner.is_users),
-            has_comprehension=any(
-                isinstance(node, ast.comprehension)
-                for node in ast.walk(site.statement or ast.Pass())
-            ),
+            has_comprehension=_has_comprehension(site),
             calls=tuple(ast.unparse(call.func).rpartition(".")[2] for call in calls),
             classes=tuple(class_name(type(owner)) for owner in owners),
             loop_start=next(filter(None, map(_loop_start, self.user_sites)), ""),
             inner_shape=next(filter(None, map(shape_of, reversed(owners))), ()),
             later=tuple(map(site.text_of, _later(site))),
+            collector=next((s.text_of(s.statement) for s in collectors), ""),
         )
 
 
@@ -187,6 +186,10 @@ def _children(node: ast.AST) -> Iterator[ast.AST]:
             yield child
         elif isinstance(child, ast.match_case):
             yield from child.body
+
+
+def _has_comprehension(site: Site) -> bool:
+    return ast.comprehension in map(type, ast.walk(site.statement or ast.Pass()))
 
 
 def _later(site: Site) -> list[ast.stmt]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbmem.heap.libraries import pytorch
 from nbmem.heap.safe_inspect import class_name, instance_dict, is_a
-from nbmem.kernel.oom import batches, stacks
+from nbmem.kernel.oom import batches, passes, stacks
 from nbmem.kernel.oom.failing_code import FailingCode, Site
 from nbmem.kernel.oom.layers import read_layers
 from nbmem.model.oom import Optimizer, Stage, Work
@@ -95,6 +95,7 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
         later = sum(
             pytorch.parameter_sizes(m).total for m in _called_later(caller) if m is not model
         )
+        later += round(passes.repeated_weights(code, running))
         layers = replace(layers, total=layers.total * (1 + later / max(1, sizes.total)))
     return replace(work, batch=batches.read_batch(code, caller, model, call, tensor), layers=layers)
 

@@ -55,7 +55,11 @@ class TensorFacts:
         temporaries = 0 if is_in_results or self.collected else self.released
         moved = self.work.present if self.work and self.work.is_moved else 0
         stored = sum(k.size for k in self.kept if k.is_local and k.members == "tensors")
-        return max(0, self._own_graphs + max(0, self.locals - stored) + temporaries - moved)
+        found = self._own_graphs + max(0, self.locals - stored) + temporaries - moved
+        # A walk that ran out of time takes frozen weights for tensors that the graph saved.
+        if self.work and self.failure.allocated:
+            found = min(found, self.failure.allocated - self.work.present)
+        return max(0, found)
 
     @property
     def saved(self) -> int:

@@ -29,6 +29,8 @@ from nbmem.system.backends import backend
 
 _IN_PLACE = ("tensor", "model", "optimizer")
 _REBUILT = ("array", "table")
+# Sampling takes all the time it gets, so the long search is only for libraries on a slow machine.
+_SEARCH_SECONDS = (3.2, 15)
 
 
 def park(session: Session, names: Sequence[str], is_reversal: bool = False) -> Parked:
@@ -80,11 +82,12 @@ class _Move:
         raise BadInput("it is no array, frame, table, tensor or model, nor a list or dict of those")
 
     def _holders(self, name: str) -> list[Path]:
-        marks = walks.take_marks(self._session, name, walks.COMMAND_SECONDS / 2)
-        search = walks.find_paths(self._session, marks, walks.COMMAND_SECONDS * 2, least=1)
-        if search.is_cut_short or marks.is_cut_short:
-            raise BadInput("time ran out before all that holds it was found")
-        return search.paths
+        for seconds in _SEARCH_SECONDS:
+            marks = walks.take_marks(self._session, name, seconds / 4)
+            search = walks.find_paths(self._session, marks, seconds, least=1)
+            if not (search.is_cut_short or marks.is_cut_short):
+                return search.paths
+        raise BadInput("time ran out before all that holds it was found")
 
     def _check_ram(self, size: int) -> None:
         room = self._session.limits.read(self._session.memory().committed)

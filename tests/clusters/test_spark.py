@@ -97,6 +97,7 @@ def test_caches_are_named_measured_and_released_until_the_jvm_dies(notebook, fla
     ],
     ids=["maxResultSize", "heap"],
 )
+@pytest.mark.exhaustive
 def test_the_card_gives_the_setting_and_its_edit_cures_after_a_restart(
     notebook, failing, setting, value
 ):

@@ -26,10 +26,6 @@ GUESTS = {
 REPRESENTATIVE = {
     ("cgroup", "guarded: python loop"),
     ("cgroup", "guarded: one-hot"),
-    ("cgroup", "guarded: loop in C"),
-    ("cgroup", "harmless: 80% of the limit"),
-    ("cgroup", "neighbour"),
-    ("cgroup", "rescued: filled zeros"),
     ("cgroup", "unguarded: python loop"),
 }
 

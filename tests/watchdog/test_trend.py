@@ -55,6 +55,7 @@ def test_it_is_taken_back_when_loading_stops():
     assert said[-1] == (pytest.approx(35, abs=2), None)
 
 
+@pytest.mark.exhaustive
 def test_a_slow_leak_is_told_once_it_has_risen_for_a_tenth_of_the_time_left():
     points = [(second, second * MIB // 10) for second in range(4000)]
 

@@ -55,7 +55,7 @@ def _cases(first, later):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("failure", _cases(ON_GPU, LATER))
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 def test_on_a_gpu(on_a_gpu_of, failure):
     attempt = Attempt(on_a_gpu_of("15GiB"), failure)
     finding = attempt.first_finding()
@@ -152,7 +152,7 @@ def test_what_was_kept_comes_back(on_a_gpu_of, failure):
 
 
 @pytest.mark.parametrize("failure", _cases(ram_failures.FAILURES, later_ram_failures.LATER))
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_in_ram(notebook, failure):
     notebook.run(ram_failures.PRELUDE)
     notebook.run(f"%config NbMem.ram_limit = {notebook.resident() + ram_failures.ROOM}")

@@ -142,7 +142,7 @@ def fit(notebook, arguments):
 
 @on_a_gpu
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 def test_the_batch_runs_and_one_of_a_third_more_does_not(gpu, name):
     source, subject, run = CASES[name]
     gpu.run(source)
@@ -303,6 +303,7 @@ def test_training_on_the_cpu_is_the_same_with_and_without_it(
     ],
     ids=["PyTorch", "NumPy"],
 )
+@pytest.mark.sampled(every=2)
 def test_in_ram_it_answers_for_the_limit_without_going_near_it(notebook, source):
     notebook.run(source + "\nstep(2)")
     start = notebook.resident()

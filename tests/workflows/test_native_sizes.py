@@ -30,7 +30,7 @@ OBJECTS = {
 
 
 @pytest.mark.parametrize("name", OBJECTS)
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_its_size_is_known_though_it_was_made_before_nbmem_was_loaded(start_notebook, name):
     notebook = start_notebook(load=False)
     notebook.run("import numpy as np\ndef rows(): return np.random.rand(300_000, 50)")

@@ -107,7 +107,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_the_flag_says_why_and_its_remedy_returns_what_it_promised(notebook, name):
     source, words, code = CASES[name]
     notebook.run("import numpy as np" + ", torch" * ("torch" in source))

@@ -56,6 +56,7 @@ def estimates(notebook):
         "from scipy.spatial import cKDTree; x = cKDTree(np.random.rand(1_500_000, 1), leafsize=2)",
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_it_is_named_marked_and_as_large_as_what_deleting_returns(notebook, source):
     skip_without_its_libraries(source)
     assert "`x` (an estimate)" in notebook.run(source).text
@@ -123,6 +124,7 @@ CHURN = "parts = [np.ones(5000) for _ in range(4000)]; pin = np.ones(5000); del 
         "untouched = libc.malloc(300 << 20); kept = np.ones(6_000_000)",
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_imports_caches_and_libraries_globals_are_charged_to_no_variable(notebook, work):
     skip_without_its_libraries(work)
     for cell in work.split("# %%\n"):

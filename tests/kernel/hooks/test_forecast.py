@@ -17,6 +17,7 @@ def lines_of(cell):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_a_leak_on_the_gpu_is_foretold_and_stays_in_the_record(start_gpu_notebook):
     notebook = start_gpu_notebook("--capacity", "3GiB")
     notebook.run("import time, torch; torch.ones(1, device='cuda'); outputs = []")

@@ -32,11 +32,8 @@ def estimate_step(facts: TensorFacts, work: Work) -> StepMemory:
     if work.stage in ("building", "moving"):
         return replace(memory, other=0 if work.stage == "building" else memory.other)
     if work.layers and work.is_inference:
-        memory = replace(memory, passing=_without_graph(work, work.layers))
-        if "output_hidden_states=True" in facts.statement.text:
-            turns = 2 if facts.statement.loop_start else 1  # the last turn's are still there
-            states = (work.layers.blocks + 1) * work.layers.block_input * _bytes_each(work)
-            memory = replace(memory, passing=memory.passing + turns * states)
+        passing = _without_graph(work, work.layers) + _hidden_states(facts, work, work.layers)
+        memory = replace(memory, passing=passing)
     elif work.layers:
         memory = _with_graph(memory, facts, work, work.layers, rows)
     if work.stage == "step" or (work.is_inference and facts.is_telling(facts.saved)):
@@ -97,3 +94,10 @@ def _without_graph(work: Work, layers: Layers) -> float:
     length = (work.batch and work.batch.length) or 0
     cache = length * work.cache_for_a_token if layers.logits else 0
     return cache + max(layer, layers.logits * _LOGITS_WITH_A_LOSS)
+
+
+def _hidden_states(facts: TensorFacts, work: Work, layers: Layers) -> float:
+    if "output_hidden_states=True" not in facts.statement.text:
+        return 0
+    turns = 2 if facts.statement.loop_start else 1  # the last turn's are still there
+    return turns * (layers.blocks + 1) * layers.block_input * _bytes_each(work)

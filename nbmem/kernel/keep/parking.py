@@ -30,7 +30,7 @@ from nbmem.system.backends import backend
 _IN_PLACE = ("tensor", "model", "optimizer")
 _REBUILT = ("array", "table")
 # Sampling takes all the time it gets, so the long search is only for libraries on a slow machine.
-_SEARCH_SECONDS = (3.2, 15)
+_SEARCH_SECONDS = (walks.COMMAND_SECONDS * 2, 15)
 
 
 def park(session: Session, names: Sequence[str], is_reversal: bool = False) -> Parked:

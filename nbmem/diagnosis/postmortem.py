@@ -217,10 +217,12 @@ def _finding(cause: DeathCause, moments: LastMoments, ram: Ram | None, name: str
         )
         title = f"Ended from outside, by {name or 'a signal'}"
         return Finding("kernel-killed", title, (*uncounted, sender, *figures))
-    if death and death.exit_code is not None:
-        title = f"The process exited by itself, with status {death.exit_code}"
-    else:
+    if death is None:
         title = "Its watchdog ended with it, as when a machine or container stops"
+    elif death.exit_code is None:
+        title = "The OS did not tell how it ended"
+    else:
+        title = f"The process exited by itself, with status {death.exit_code}"
     return Finding("kernel-vanished", title, figures)
 
 

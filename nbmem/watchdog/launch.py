@@ -62,6 +62,7 @@ def _command(*handles: int) -> list[str]:
 
 
 if sys.platform == "win32":
+    import _winapi
 
     def _spawn(connection: Connection, *sockets: socket.socket) -> Connection:
         process = subprocess.Popen(
@@ -71,6 +72,9 @@ if sys.platform == "win32":
             stderr=subprocess.DEVNULL,
             creationflags=subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP,
         )
+        # A handle keeps the kernel's exit code, should it die before the watchdog can open one.
+        kernel, watchdog = _winapi.GetCurrentProcess(), vars(process)["_handle"]
+        _winapi.DuplicateHandle(kernel, kernel, watchdog, _winapi.SYNCHRONIZE, False)
         assert process.stdin
         bell, far_bell = socket.socketpair()
         with process.stdin as shares, far_bell:

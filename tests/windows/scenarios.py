@@ -4,18 +4,14 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 
-from tests.rigs.notebook import KernelDied, Notebook
+from tests.rigs.notebook import KernelDied, Notebook, wait_until
 
 RUNAWAY = "rows = []\nwhile len(rows) < 700: rows.append(b'x' * 2**20)"
-EXIT = """
-import ctypes, time; time.sleep(0.5)
-ctypes.windll.kernel32.TerminateProcess(ctypes.c_void_p(-1), {})
-"""
+EXIT = "import ctypes; ctypes.windll.kernel32.TerminateProcess(ctypes.c_void_p(-1), {})"
 
 
 def in_a_virtual_environment(folder):
@@ -25,20 +21,26 @@ def in_a_virtual_environment(folder):
     return str(folder / "env" / "Scripts" / "python.exe")
 
 
-def death(notebook, code):
+def postmortem_of(notebook, cell):
+    earlier = len(notebook.journal("death"))
     try:
-        notebook.run(EXIT.format(code))
+        notebook.run(cell)
     except KernelDied:
-        time.sleep(1)
+        wait_until(lambda: len(notebook.journal("death")) > earlier, 60)
         notebook.restart(now=True)
-    return notebook.run("%load_ext nbmem").text
+    return notebook.run("%load_ext nbmem\n%nbmem postmortem").text
 
 
 def main():
     folder = Path(tempfile.mkdtemp())
     env = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    notebook = Notebook(folder, python=in_a_virtual_environment(folder), env=env, tcp=True)
-    seen = {"guard": notebook.run("%nbmem guard").text}
+    python = in_a_virtual_environment(folder)
+    notebook = Notebook(folder, python=python, env=env, tcp=True, load=False)
+    # In one cell, so that the kernel is gone before its watchdog has started.
+    seen = {"commit": postmortem_of(notebook, "%load_ext nbmem\n" + EXIT.format(0xC000012D))}
+    wait_until(lambda: notebook.journal("sample"), 60)
+
+    seen["guard"] = notebook.run("%nbmem guard").text
     seen["flag"] = notebook.run("precious = 42; data = b'x' * (150 << 20)").text
     seen["status"] = notebook.evaluate("nbmem.status().to_dict()")
     seen["witness"] = (
@@ -55,10 +57,9 @@ def main():
     seen["ram_limit"] = [stopped.error, *notebook.evaluate("[len(rows), precious]")]
 
     notebook.run("%config NbMem.ram_limit = None")
-    seen["crash"] = death(notebook, 0xC0000005)
+    seen["crash"] = postmortem_of(notebook, EXIT.format(0xC0000005))
     notebook.run("%nbmem restore")
     seen["restored"] = notebook.evaluate("precious")
-    seen["commit"] = death(notebook, 0xC000012D)
     seen["doctor"] = notebook.run("%nbmem doctor").text
     seen["faults"] = notebook.journal("fault")
     notebook.close()

@@ -11,6 +11,7 @@ import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { markCells } from './badges';
+import { renderDashboards } from './cards/dashboard';
 import { renderCards } from './cards/renderer';
 import { addCommands, type Setting } from './commands';
 import { Monitor } from './monitor';
@@ -81,8 +82,10 @@ const cards: JupyterFrontEndPlugin<void> = {
   autoStart: true,
   requires: [INotebookTracker],
   activate: (_, notebooks: INotebookTracker) => {
-    notebooks.forEach(renderCards);
-    notebooks.widgetAdded.connect((_, panel) => renderCards(panel));
+    for (const render of [renderCards, renderDashboards]) {
+      notebooks.forEach(render);
+      notebooks.widgetAdded.connect((_, panel) => render(panel));
+    }
   },
 };
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import nbconvert
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -58,8 +59,11 @@ def test_buttons_go_with_their_kernel(lab):
 
 @pytest.mark.parametrize("has_extension", [True, False])
 def test_a_saved_and_untrusted_notebook_shows_its_cards_and_no_button(chromium, lab, has_extension):
-    lab.open_tracked("saved.ipynb", [IMAGES, "%%memwatch\nlen(b'x' * (200 << 20))"])
-    lab.run(1, 2)
+    watched = "%%memwatch\nlen(b'x' * (200 << 20))"
+    lab.open_tracked("saved.ipynb", [IMAGES, watched, "%nbmem dashboard"])
+    lab.run(1, 2, 3)
+    expect(button(lab.cells.nth(3), "Refresh")).to_be_visible()
+    expect(lab.cells.nth(3).get_by_text("RAM:").filter(visible=True)).to_have_count(1)
     lab.command("docmanager:save")
     saved = (lab.server.root / "saved.ipynb").read_text()
     assert "jupyter.widget" not in saved
@@ -73,14 +77,41 @@ def test_a_saved_and_untrusted_notebook_shows_its_cards_and_no_button(chromium, 
         if not has_extension:
             page.route("**/extensions/nbmem/**", lambda route: route.abort())
         page.goto(f"{lab.server.url}notebooks/{name}?token={TOKEN}")
-        cells = Lab(page, lab.server).cells
-
-        expect(cells.nth(1)).to_contain_text("kept 153 MiB: images")
+        assert_reads_well(page, Lab(page, lab.server).cells)
         expect(page.locator(".nbmem-live-card")).to_have_count(int(has_extension))
-        heights = cells.nth(2).locator(".nbmem-chart > div").evaluate_all
-        expect(cells.nth(2).locator(".nbmem-chart")).to_be_visible()
-        assert max(heights("boxes => boxes.map(box => box.offsetHeight)")) >= 50
-        expect(page.locator(".jp-OutputArea button")).to_have_count(0)
+
+    if has_extension:
+        exported, _ = nbconvert.HTMLExporter().from_notebook_node(nbformat.reads(saved, 4))
+        with new_page(chromium) as page:
+            page.route("**/*", lambda route: route.abort())  # its scripts are on a CDN
+            page.set_content(exported)
+            assert_reads_well(page, page.locator(".jp-CodeCell"))
+
+
+def assert_reads_well(page, cells):
+    expect(cells.nth(1)).to_contain_text("kept 153 MiB: images")
+    heights = cells.nth(2).locator(".nbmem-chart > div").evaluate_all
+    expect(cells.nth(2).locator(".nbmem-chart")).to_be_visible()
+    assert max(heights("boxes => boxes.map(box => box.offsetHeight)")) >= 50
+    expect(cells.nth(3).get_by_text("RAM:")).to_be_visible()
+    expect(page.locator(".jp-OutputArea button")).to_have_count(0)
+
+
+def test_a_dashboard_outlives_a_reload_and_leaves_its_figures_after_its_kernel(lab):
+    lab.open_tracked("dashboard.ipynb", ["%nbmem dashboard"])
+    lab.run(1)
+    cell = lab.cells.nth(1)
+    expect(button(cell, "Refresh")).to_be_visible()
+    lab.command("docmanager:save")
+
+    lab.reload()
+    expect(button(cell, "Refresh")).to_be_visible()
+
+    lab.close_notebooks()
+    lab.command("docmanager:open", path="dashboard.ipynb")
+    expect(cell.get_by_text("model not found")).to_be_attached()
+    expect(cell.get_by_text("model not found")).to_be_hidden()
+    expect(cell.get_by_text("RAM:")).to_be_visible()
 
 
 def test_a_crafted_output_gets_no_button_and_runs_nothing(lab):
@@ -155,7 +186,7 @@ def test_restore_brings_back_what_was_saved_before_a_death(lab):
     lab.run(1)
     lab.run(2, wait=False)
     lab.page.locator(".jp-Dialog button").last.click()  # JupyterLab's own "Kernel Restarting"
-    lab.wait_until_idle()
+    lab.wait_until_connected()
 
     lab.run(0)
     expect(lab.cells.first).to_contain_text("were saved before that")

@@ -12,6 +12,7 @@ PATIENCE_MS = 45_000
 # Lets a test open notebooks and run cells without the mouse.
 EXPOSE_APP = [f"--{app}.expose_app_in_browser=True" for app in ("LabApp", "JupyterNotebookApp")]
 FIRST_CELL = "%load_ext nbmem\nimport ctypes, os, time, weakref\nimport numpy as np"
+_KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 
 expect.set_options(timeout=PATIENCE_MS)
 _workspaces = itertools.count()
@@ -102,8 +103,10 @@ class Lab:
         )
 
     def wait_until_idle(self):
-        status = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
-        self.page.wait_for_function(f"{status} === 'idle'")
+        self.page.wait_for_function(f"{_KERNEL}?.status === 'idle'")
+
+    def wait_until_connected(self):
+        self.page.wait_for_function(f"{_KERNEL}?.connectionStatus === 'connected'")
 
     @property
     def kernel_id(self):

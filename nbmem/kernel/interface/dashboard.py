@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets
+from IPython.display import display
 
 from nbmem import render
 from nbmem.faults import FaultBoundary
@@ -18,6 +19,8 @@ from nbmem.kernel.session import Session
 from nbmem.model.holders import Holder, as_label
 from nbmem.render import glance
 
+_MIME = "application/vnd.nbmem.dashboard+json"
+_FORMAT = 1
 _LIVE_SECONDS = 0.5
 _MAX_HOLDERS = 6
 _MAX_CELLS = 500
@@ -36,8 +39,12 @@ def show(session: Session) -> None:
     if _shown:
         _shown.close()
     _shown = Dashboard(session, session.shell)
-    # The text is what remains in a saved notebook.
-    widgets.display_widget(_shown.box, render.to_text(session.status()))
+    status, view = session.status(), widgets.view_of(_shown.box)
+    # The status is what remains in a saved notebook.
+    bundle: dict[str, object] = {widgets.WIDGET: view, "text/plain": render.to_text(status)}
+    if front_end.kind_of(session.shell) == "lab":  # its extension takes the widget's view out
+        bundle |= {"text/html": render.to_html(status), _MIME: {"format": _FORMAT, "view": view}}
+    display(bundle, raw=True)
 
 
 class Dashboard:

@@ -15,8 +15,9 @@ from nbmem.kernel.interface.offers import Offer
 from nbmem.kernel.session import Session
 from nbmem.render.blocks import Card, Prose
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
 _RETRY_SECONDS = 0.1
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class ButtonRow:
@@ -37,7 +38,7 @@ class ButtonRow:
         )
         set_shown(self._answers, False)
         self._box = ipywidgets.VBox([row(self._buttons), self._outcome, self._answers])
-        display_widget(self._box)
+        display({WIDGET: view_of(self._box), "text/plain": ""}, raw=True)
 
     def redraw(self) -> None:
         for widget, offer in zip(self._buttons, self._offers, strict=True):
@@ -70,11 +71,9 @@ class ButtonRow:
             self.redraw()
 
 
-def display_widget(widget: Any, text: str = "") -> None:
-    """`text` is what a saved notebook shows in its place."""
+def view_of(widget: Any) -> dict[str, Any]:
     widget.add_class("nbmem-widget")  # the extension hides it once its kernel is gone
-    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    display({_WIDGET: view, "text/plain": text}, raw=True)
+    return {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
 
 
 def close_widget(widget: Any) -> None:

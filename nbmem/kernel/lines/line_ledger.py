@@ -1,5 +1,6 @@
 """Books changes in memory under the lines that were running. A line includes what it calls."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ _BEYOND_ANY_LOOP = 32 * MIB  # in one tick
 _PASSES_A_TICK = 20_000  # at the most, for a loop that allocates
 _NOISE = 8 * KIB
 _SETTLING_STEPS = 3
+_HEADER = re.compile(r"\s*(for|while|if|elif)\b.*:\s*(#.*)?$")
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +60,8 @@ class _Pass:
 class _Debt:
     """What one hot loop moved while it was not followed."""
 
-    lines: set[Line] = field(default_factory=set)
+    lines: dict[Line, Chain] = field(default_factory=dict)
+    """Each with the last chain that it was seen in."""
     latest: Chain = ()
     ram: int = 0
     gpu: int = 0
@@ -98,7 +101,7 @@ class LineLedger:
         for line in chain:
             if line not in self._open:
                 line.passes += 1
-                self._debts[-1].lines.add(line)
+                self._debts[-1].lines[line] = chain
                 self._open[line] = _Pass(latest, latest.ram, latest.gpu)
         self.chain = chain
 
@@ -191,7 +194,7 @@ def _shares(owed: int, seen: Counter[Chain], debt: _Debt) -> list[tuple[Line, in
     weights = {chain: size for chain, size in _within(seen, debt).items() if size * owed > 0}
     # Any line may happen to touch a page or two for the interpreter.
     clear = {chain: size for chain, size in weights.items() if abs(size) > _NOISE}
-    weights = clear or weights or {debt.latest: 1}
+    weights = clear or _guess(weights, debt)
     total = sum(weights.values())
     return [
         (line, owed * weight // total)
@@ -199,3 +202,14 @@ def _shares(owed: int, seen: Counter[Chain], debt: _Debt) -> list[tuple[Line, in
         for line in set(chain)
         if line.is_hot
     ]
+
+
+def _guess(few_pages: dict[Chain, int], debt: _Debt) -> dict[Chain, int]:
+    """Returns weights by the lines' text: a call or an item's assignment is likeliest to keep."""
+    chains = [chain[chain.index(line) :] for line, chain in debt.lines.items() if line.is_hot]
+    bodies = [chain for chain in chains if not _HEADER.match(chain[0].text)]
+    calls = [chain for chain in bodies if "(" in chain[0].text or "[" in chain[0].text]
+    for suspects in (calls, bodies):
+        if seen := {chain: few_pages[chain] for chain in suspects if chain in few_pages}:
+            return seen
+    return dict.fromkeys(calls or bodies or [debt.latest], 1)

@@ -129,11 +129,7 @@ def test_rare_lines_in_and_after_a_tight_loop_keep_their_figures(kernel):
 
     words = growth(kernel) - 90 - 70 - 40
     assert words > 30
-    # Sampling may give the steady growth to another line that runs on every turn.
-    lines = (use for use in kernel.last_record()["lines"] if use["line"] in (3, 4, 5, 6, 8))
-    steady = {use["line"]: (use["growth"] / MIB, None) for use in lines}
-    assert sum(size for size, _ in steady.values()) == pytest.approx(words, abs=8)
-    assert_lines(kernel, {**steady, 7: (90, 90), 9: (70, 70), 10: (40, 40)})
+    assert_lines(kernel, {5: (words, None), 7: (90, 90), 9: (70, 70), 10: (40, 40)})
     assert "≈" in cell.text
     assert kernel.evaluate("signal.getsignal(signal.SIGPROF) == signal.SIG_DFL")
 

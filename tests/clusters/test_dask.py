@@ -146,11 +146,7 @@ def test_a_worker_that_is_killed_from_outside_is_not_said_to_have_run_out(connec
 
 @pytest.mark.parametrize(
     ("side", "room", "says"),
-    [
-        (5000, 100, "191 MiB into this kernel"),
-        # It kills workers, and Dask does not always have both back in time.
-        pytest.param(10_000, 2000, "763 MiB into one worker", marks=pytest.mark.exhaustive),
-    ],
+    [(5000, 100, "191 MiB into this kernel"), (10_000, 2000, "763 MiB into one worker")],
 )
 def test_a_result_too_large_to_fetch_stays_on_the_cluster(connected, side, room, says):
     connected.run(f"%config NbMem.ram_limit = {connected.resident() + room * MIB}")

@@ -9,6 +9,8 @@ import psutil
 PROGRAM = """
 import sys, dask, distributed
 dask.config.set({"distributed.scheduler.allowed-failures": 0})
+# Else it gives up for good on a worker that happens to be restarting 15 s after an earlier kill.
+dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
 cluster = distributed.LocalCluster(
     n_workers=2, threads_per_worker=1, memory_limit="700MiB", host="127.0.0.1",
     dashboard_address=None, worker_dashboard_address=None, silence_logs=100,

@@ -366,4 +366,40 @@ q, d = rng.random((12_000, 16)), rng.random((20_000, 16))
 sims = cosine_similarity(q, d)
 """,
     ),
+    "pandas, the values of a mixed frame": Failure(
+        "costly-call",
+        """
+n = 2_500_000
+df = pd.DataFrame({f"x{i}": np.random.rand(n).astype("float32") for i in range(10)})
+df["is_new"] = df.x0 > 0.5
+# %%
+X = df.values
+""",
+    ),
+    "pandas, part of a mixed frame to NumPy": Failure(
+        "costly-call",
+        """
+n = 2_500_000
+df = pd.DataFrame({f"x{i}": np.random.rand(n).astype("float32") for i in range(10)})
+df["is_new"] = df.x0 > 0.5
+# %%
+X = df.drop(columns="x0").to_numpy()
+""",
+    ),
+    "NumPy, images made floats by position": Failure(
+        "no-room-in-ram",
+        """
+images = [np.full((128, 128, 3), i % 255, np.uint8) for i in range(1500)]
+# %%
+X = np.array(images, float) / 255
+""",
+    ),
+    "NumPy, images made floats and scaled": Failure(
+        "no-room-in-ram",
+        """
+images = [np.full((128, 128, 3), i % 255, np.uint8) for i in range(1500)]
+# %%
+X = np.array(images, dtype="float") / 255.0
+""",
+    ),
 }

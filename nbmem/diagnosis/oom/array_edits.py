@@ -50,6 +50,8 @@ def _own_call(statement: Statement, names: str) -> ast.Call | None:
 
 def _with_dtype(statement: Statement, call: ast.Call, dtype: str) -> str | None:
     name = rewrites.last_name(call.func)
+    if name in ("array", "asarray", "zeros", "ones", "empty") and len(call.args) == 2:
+        return rewrites.with_argument(statement.text, call.args[1], dtype)
     if len(call.args) > 1 + name.startswith("full"):  # it may be given by position
         return None
     return rewrites.with_keywords(statement.text, name, {"dtype": dtype})
@@ -60,9 +62,20 @@ def _in_float32(statement: Statement) -> str | None:
         rf"(\.astype\(|dtype=)({_FLOAT64})(?=[,)])", r'\1"float32"', statement.text
     )
     if count:
-        return code
+        return _scaled_in_place(code)
     call = _own_call(statement, _MAKERS)
-    return _with_dtype(statement, call, '"float32"') if call else None
+    changed = _with_dtype(statement, call, '"float32"') if call else None
+    return changed and _scaled_in_place(changed)
+
+
+def _scaled_in_place(statement: str) -> str:
+    """`X = np.array(...) / 255` has two such arrays at once. These two calls always copy."""
+    match rewrites.parse(statement):
+        case ast.Assign(
+            [ast.Name(name)], ast.BinOp(ast.Call(function) as call, ast.Div(), ast.Constant(number))
+        ) if rewrites.last_name(function) in ("array", "astype") and "copy=" not in statement:
+            return f"{name} = {ast.get_source_segment(statement, call)}\n{name} /= {number!r}"
+    return statement
 
 
 def all_pairs(statement: Statement, requested: int | None, room: int) -> Finding | None:

@@ -208,6 +208,13 @@ _CALLS = (
         reading_edits.narrower,
     ),
     _Call(
+        "_interleave",
+        "Making one array of a frame gives every column the widest dtype, or `object`",
+        "Take its numbers, as `float32`.",
+        "7 digits of precision; columns of text or dates are left out",
+        table_edits.as_numbers,
+    ),
+    _Call(
         "to_pandas",
         "{} copies every column",
         "Let pandas share Polars' memory.",

@@ -221,6 +221,10 @@ def with_numbers(
     return _all_changed(statement, places, lambda _: str(new))
 
 
+def with_argument(statement: str, argument: ast.expr, code: str) -> str:
+    return _changed(statement, argument, lambda _: code)
+
+
 def with_call_replaced(statement: str, function: str, change: Callable[[str], str]) -> str | None:
     call = call_of(statement, function)
     return _changed(statement, call, change) if call else None

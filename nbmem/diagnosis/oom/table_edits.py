@@ -100,3 +100,9 @@ def occupied_periods(setup: Setup, statement: Statement, available: int) -> Setu
             code = rewrites.with_call_replaced(statement.text, "resample", lambda _: new)
             return setup.at(statement.text, lambda _: code) if is_aggregated else None
     return None
+
+
+def as_numbers(setup: Setup, statement: Statement, available: int) -> Setup | None:
+    new = '.select_dtypes(["number", "bool"]).to_numpy("float32")'
+    code, count = re.subn(r"\.values\b(?!\()|\.to_numpy\(\)", new, statement.text)
+    return setup.at(statement.text, lambda _: code) if count == 1 else None

@@ -294,4 +294,89 @@ with torch.inference_mode():
         means.append(states[-2].mean(1).cpu())
 """,
     ),
+    "time first, cut from a corpus": Failure(
+        "batch-too-large",
+        """
+class LM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(30000, 512)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, 2048), 6)
+        self.head = nn.Linear(512, 30000)
+    def forward(self, x): return self.head(self.encoder(self.embed(x)))
+model = LM().cuda()
+optimizer = torch.optim.Adam(model.parameters())
+corpus = torch.randint(0, 30000, (600_000,))
+# %%
+batch_size, bptt = 512, 128
+data = corpus[: len(corpus) // batch_size * batch_size].view(batch_size, -1).t().cuda()
+for i in range(0, 3 * bptt, bptt):
+    x, y = data[i : i + bptt], data[i + 1 : i + 1 + bptt]
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(x).view(-1, 30000), y.reshape(-1))
+    loss.backward()
+    optimizer.step()
+""",
+    ),
+    "time first, from a loader": Failure(
+        "batch-too-large",
+        """
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(20000, 256), nn.Linear(256, 20000)
+        self.layer = nn.TransformerEncoderLayer(256, 4)
+    def forward(self, x): return self.out(self.layer(self.embed(x)))
+model = Tagger().cuda()
+optimizer = torch.optim.Adam(model.parameters())
+sentences = [torch.randint(0, 20000, (100,)) for _ in range(3000)]
+# %%
+loader = DataLoader(sentences, batch_size=1024, collate_fn=nn.utils.rnn.pad_sequence)
+for x in loader:
+    x = x.cuda()
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(x).flatten(0, 1), x.flatten())
+    loss.backward()
+    optimizer.step()
+""",
+    ),
+    "a loss of one's own over the logits": Failure(
+        "batch-too-large",
+        """
+model = build(AutoModelForCausalLM, GPT2Config(n_layer=2)).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+def smoothed(logits, y):
+    logp = logits.log_softmax(-1)
+    target = torch.full_like(logp, 0.1 / logp.shape[-1]).scatter_(-1, y[..., None], 0.9)
+    return -(target * logp).sum(-1).mean()
+# %%
+for batch in DataLoader(rows(128, 512, 0), batch_size=32):
+    x = batch["input_ids"].cuda()
+    optimizer.zero_grad()
+    loss = smoothed(model(x).logits, x)
+    loss.backward()
+    optimizer.step()
+""",
+    ),
+    "a distillation loss in a function": Failure(
+        "batch-too-large",
+        """
+teacher = build(AutoModelForCausalLM, GPT2Config(n_layer=4)).eval()
+student = build(AutoModelForCausalLM, GPT2Config(n_layer=2))
+optimizer = torch.optim.AdamW(student.parameters())
+def distillation_loss(s, t, T=2.0):
+    p = (t / T).softmax(-1)
+    return (p * (p.log() - (s / T).log_softmax(-1))).sum(-1).mean() * T * T
+loader = DataLoader(rows(128, 512, 0), batch_size=24)
+# %%
+for batch in loader:
+    x = batch["input_ids"].cuda()
+    with torch.no_grad():
+        t = teacher(x).logits
+    s = student(x).logits
+    loss = distillation_loss(s, t)
+    loss.backward()
+    optimizer.step(); optimizer.zero_grad()
+""",
+    ),
 }

@@ -232,7 +232,7 @@ def _shorter_input(facts: TensorFacts, work: Work, batch: Batch, parts: int) -> 
 
     def rewrite(setup: Setup) -> Setup | None:
         if batch.side:
-            return setup.with_size(_SIDE, batch.side, side, slice(1, None))
+            return setup.with_size(_SIDE, batch.side, side, slice(-2, None))
         if changed := setup.with_size(_LENGTH, batch.length or 0, length, slice(1, 2)):
             return changed
         call = batch.call if work.family == "transformers" else None

@@ -120,7 +120,8 @@ def _in_shapes(node: ast.AST, axes: slice) -> Iterator[ast.expr]:
     match node:
         case ast.Call(function, arguments) if rewrites.last_name(function) in _MAKERS:
             tuples = [argument.elts for argument in arguments if isinstance(argument, ast.Tuple)]
-            yield from (tuples[0] if tuples else arguments)[axes]
+            shape = tuples[0] if tuples else arguments
+            yield from shape[axes] if len(shape) >= -axes.start else ()
         case ast.Call(ast.Name("range"), [_, _, step]) if axes.start == 0:
             yield step
         case ast.Call(ast.Attribute(attr="split"), [size]) if axes.start == 0:

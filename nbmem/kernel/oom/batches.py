@@ -12,6 +12,7 @@ from nbmem.kernel.oom.stacks import tensors_in
 from nbmem.model.oom import Batch
 
 _IS_A_SET = re.compile(r"(?i)test|val|train|all|full|data")
+_IS_A_BATCH_SIZE = re.compile(r"(?i)batch_?size|^bsz?$")
 
 
 def find_input(code: FailingCode, caller: Site, call: ast.Call | None) -> object:
@@ -20,9 +21,11 @@ def find_input(code: FailingCode, caller: Site, call: ast.Call | None) -> object
     return next((tensor for tensor in tensors if len(shape_of(tensor) or ()) > 1), None)
 
 
-def positions_in(tensor: object, model: object) -> int:
+def positions_in(tensor: object, model: object, caller: Site) -> int:
     """Returns how many tokens or pixels one item has."""
     shape = shape_of(tensor) or ()
+    if _is_time_first(shape, model, caller):
+        return shape[0]
     if _is_convolutional(model) and len(shape) > 2:
         return math.prod(shape[2:])
     return math.prod(shape[1:] if _is_tokens(tensor) else shape[1:-1])
@@ -33,12 +36,15 @@ def read_batch(
 ) -> Batch:
     shape, facts = shape_of(tensor) or (1, 1), pytorch.facts_of(tensor)
     is_image = len(shape) > 3
-    arguments = tuple(_arguments(caller, call, shape[0])) if call else ()
+    is_time_first = _is_time_first(shape, model, caller)
+    # Remedies slice these along their first dimension.
+    arguments = tuple(_arguments(caller, call, shape[0])) if call and not is_time_first else ()
+    length = positions_in(tensor, model, caller)
     is_global = any(value is tensor for value in caller.global_names.values())
     is_in_statement = call and caller.statement and call in ast.walk(caller.statement)
     return Batch(
-        rows=shape[0],
-        length=None if is_image or (length := positions_in(tensor, model)) < 2 else length,
+        rows=shape[1 if is_time_first else 0],
+        length=None if is_image or length < 2 else length,
         side=shape[-1] if is_image else None,
         is_tokens=_is_tokens(tensor),
         held=facts.size if is_global and facts.is_on_gpu else 0,
@@ -57,6 +63,17 @@ def _candidates(code: FailingCode, caller: Site, call: ast.Call | None) -> Itera
     yield from (caller.look_up(path) for node in nodes for path in paths_read_in(node))
     for site in reversed(code.sites):
         yield from (site.local_names.get("inputs"), site.local_names.get("batch"))
+
+
+def _is_time_first(shape: tuple[int, ...], model: object, caller: Site) -> bool:
+    """The layers' setting is not enough: a model may transpose, and many are fed wrongly."""
+    parts = pytorch.modules_of(model) if len(shape) in (2, 3) else ()
+    if not any(instance_dict(part).get("batch_first") is False for part in parts):
+        return False
+    named = [value for name, value in caller.names.items() if _IS_A_BATCH_SIZE.search(name)]
+    of_loaders = [instance_dict(value).get("batch_size") for value in caller.names.values()]
+    sizes = {size for size in (*named, *of_loaders) if type(size) is int}
+    return shape[1] in sizes and shape[0] not in sizes
 
 
 def _is_tokens(tensor: object) -> bool:

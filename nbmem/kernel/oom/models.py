@@ -30,13 +30,22 @@ def is_model(value: object) -> bool:
 
 
 def caller_of(code: FailingCode) -> Site | None:
-    """The user's innermost frame that is outside the model."""
-    outside = None
+    """The user's innermost frame that is outside the model, and outside a loss of its output."""
+    outside: list[Site] = []
     for site in code.user_sites:
         if outside and is_model(site.local_names.get("self")):
             break
-        outside = site if site.statement or not outside else outside
-    return outside
+        if site.statement or not outside:
+            outside.append(site)
+    if outside and not any(_has_weights(site.local_names.get("self")) for site in code.sites):
+        callers = (site for site in outside[::-1] if _model_call(site, None))
+        is_given_a_graph = any(
+            pytorch.graph_of(tensor) is not None
+            for value in outside[-1].local_names.values()
+            for tensor in stacks.tensors_in(value, 1)
+        )
+        return next(callers, outside[-1]) if is_given_a_graph else outside[-1]
+    return outside[-1] if outside else None
 
 
 def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | None:
@@ -87,7 +96,8 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
         return work
     # Autocast saves its own copy of each weight, and a graph keeps those that Lightning has moved.
     copied_bytes = 2 if work.is_mixed else (2 if sizes.is_half else 4) * is_moved
-    positions, tensors = batches.positions_in(tensor, model), _tensors_of_step(code, caller, stage)
+    positions = batches.positions_in(tensor, model, caller)
+    tensors = _tensors_of_step(code, caller, stage)
     layers = read_layers(
         model, positions, running if stage == "forward" else [], tensors, copied_bytes
     )

@@ -101,7 +101,8 @@ class Notebook:
         command = [python, "-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:"]
         # Unix sockets, since a test running alongside may take a port before the kernel binds it.
         sockets = str(Path(tempfile.gettempdir(), f"kernel-{uuid.uuid4().hex}"))
-        self.manager = KernelManager() if tcp else KernelManager(transport="ipc", ip=sockets)
+        transport = {"cache_ports": False} if tcp else {"transport": "ipc", "ip": sockets}
+        self.manager = KernelManager(**transport)
         self.manager._kernel_spec = KernelSpec(
             argv=[*map(str, launcher), *command, "-f", "{connection_file}"], language="python"
         )
@@ -194,7 +195,8 @@ class Notebook:
 
     def restart(self, now=False):
         self.client.stop_channels()
-        self.manager.restart_kernel(now=now)
+        # A dead kernel's ports may still be taken.
+        self.manager.restart_kernel(now=now, newports=self.manager.transport == "tcp")
         self._connect()
 
     def close(self):

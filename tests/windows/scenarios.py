@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from nbmem.journal.reader import latest_status
 from tests.rigs.notebook import KernelDied, Notebook, wait_until
 
 RUNAWAY = "rows = []\nwhile len(rows) < 700: rows.append(b'x' * 2**20)"
@@ -31,6 +32,12 @@ def postmortem_of(notebook, cell):
     return notebook.run("%load_ext nbmem\n%nbmem postmortem").text
 
 
+def has_sampled_with_no_limit(notebook):
+    journal = max(notebook.journals.glob("*.jsonl"), key=lambda path: path.stat().st_mtime)
+    status = latest_status(journal)
+    return status and status.ram.limit_source == "host"
+
+
 def main():
     folder = Path(tempfile.mkdtemp())
     env = {"PYTHONPATH": str(Path(__file__).parents[2])}
@@ -38,7 +45,7 @@ def main():
     notebook = Notebook(folder, python=python, env=env, tcp=True, load=False)
     # In one cell, so that the kernel is gone before its watchdog has started.
     seen = {"commit": postmortem_of(notebook, "%load_ext nbmem\n" + EXIT.format(0xC000012D))}
-    wait_until(lambda: notebook.journal("sample"), 60)
+    wait_until(lambda: has_sampled_with_no_limit(notebook), 60)
 
     seen["guard"] = notebook.run("%nbmem guard").text
     seen["flag"] = notebook.run("precious = 42; data = b'x' * (150 << 20)").text
@@ -57,6 +64,8 @@ def main():
     seen["ram_limit"] = [stopped.error, *notebook.evaluate("[len(rows), precious]")]
 
     notebook.run("%config NbMem.ram_limit = None")
+    # A crash after a sample at the limit would rightly be put down to RAM.
+    wait_until(lambda: has_sampled_with_no_limit(notebook), 60)
     seen["crash"] = postmortem_of(notebook, EXIT.format(0xC0000005))
     notebook.run("%nbmem restore")
     seen["restored"] = notebook.evaluate("precious")

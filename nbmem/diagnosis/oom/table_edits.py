@@ -105,4 +105,6 @@ def occupied_periods(setup: Setup, statement: Statement, available: int) -> Setu
 def as_numbers(setup: Setup, statement: Statement, available: int) -> Setup | None:
     new = '.select_dtypes(["number", "bool"]).to_numpy("float32")'
     code, count = re.subn(r"\.values\b(?!\()|\.to_numpy\(\)", new, statement.text)
-    return setup.at(statement.text, lambda _: code) if count == 1 else None
+    # In `fit(df, y.values)` it is the library that converts, and `y` is not at fault.
+    is_own = statement.callees[:1] in (("values",), ("to_numpy",))
+    return setup.at(statement.text, lambda _: code) if is_own and count == 1 else None

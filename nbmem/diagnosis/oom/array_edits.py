@@ -28,6 +28,7 @@ def for_array(statement: Statement, array: Array | None, room: int) -> Remedy | 
         return rewrites.edit(text, statement.text, code, None, "the dtype is `object`")
     half = math.prod(array.shape) * 4
     if array.dtype == "float64" and half < room and (code := _in_float32(statement)):
+        code = _scaled_in_place(code)
         return rewrites.edit("Use `float32`.", statement.text, code, half, "7 digits of precision")
     if (call := _own_call(statement, "zeros|empty")) and call.args:
         module, shape = ast.unparse(call.func).partition(".")[0], ast.unparse(call.args[0])
@@ -62,10 +63,9 @@ def _in_float32(statement: Statement) -> str | None:
         rf"(\.astype\(|dtype=)({_FLOAT64})(?=[,)])", r'\1"float32"', statement.text
     )
     if count:
-        return _scaled_in_place(code)
+        return code
     call = _own_call(statement, _MAKERS)
-    changed = _with_dtype(statement, call, '"float32"') if call else None
-    return changed and _scaled_in_place(changed)
+    return _with_dtype(statement, call, '"float32"') if call else None
 
 
 def _scaled_in_place(statement: str) -> str:

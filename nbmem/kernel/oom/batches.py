@@ -21,30 +21,21 @@ def find_input(code: FailingCode, caller: Site, call: ast.Call | None) -> object
     return next((tensor for tensor in tensors if len(shape_of(tensor) or ()) > 1), None)
 
 
-def positions_in(tensor: object, model: object, caller: Site) -> int:
-    """Returns how many tokens or pixels one item has."""
-    shape = shape_of(tensor) or ()
-    if _is_time_first(shape, model, caller):
-        return shape[0]
-    if _is_convolutional(model) and len(shape) > 2:
-        return math.prod(shape[2:])
-    return math.prod(shape[1:] if _is_tokens(tensor) else shape[1:-1])
-
-
 def read_batch(
     code: FailingCode, caller: Site, model: object, call: ast.Call | None, tensor: object
-) -> Batch:
+) -> tuple[Batch, int]:
+    """Returns the batch, and how many tokens or pixels one item has."""
     shape, facts = shape_of(tensor) or (1, 1), pytorch.facts_of(tensor)
     is_image = len(shape) > 3
     is_time_first = _is_time_first(shape, model, caller)
     # Remedies slice these along their first dimension.
     arguments = tuple(_arguments(caller, call, shape[0])) if call and not is_time_first else ()
-    length = positions_in(tensor, model, caller)
+    positions = shape[0] if is_time_first else _positions_in(tensor, model)
     is_global = any(value is tensor for value in caller.global_names.values())
     is_in_statement = call and caller.statement and call in ast.walk(caller.statement)
-    return Batch(
+    batch = Batch(
         rows=shape[1 if is_time_first else 0],
-        length=None if is_image or length < 2 else length,
+        length=None if is_image or positions < 2 else positions,
         side=shape[-1] if is_image else None,
         is_tokens=_is_tokens(tensor),
         held=facts.size if is_global and facts.is_on_gpu else 0,
@@ -53,6 +44,7 @@ def read_batch(
         arguments=arguments,
         is_result_used=call is not None and _is_result_used(caller, call),
     )
+    return batch, positions
 
 
 def _candidates(code: FailingCode, caller: Site, call: ast.Call | None) -> Iterator[object]:
@@ -63,6 +55,13 @@ def _candidates(code: FailingCode, caller: Site, call: ast.Call | None) -> Itera
     yield from (caller.look_up(path) for node in nodes for path in paths_read_in(node))
     for site in reversed(code.sites):
         yield from (site.local_names.get("inputs"), site.local_names.get("batch"))
+
+
+def _positions_in(tensor: object, model: object) -> int:
+    shape = shape_of(tensor) or ()
+    if _is_convolutional(model) and len(shape) > 2:
+        return math.prod(shape[2:])
+    return math.prod(shape[1:] if _is_tokens(tensor) else shape[1:-1])
 
 
 def _is_time_first(shape: tuple[int, ...], model: object, caller: Site) -> bool:

@@ -37,15 +37,17 @@ def caller_of(code: FailingCode) -> Site | None:
             break
         if site.statement or not outside:
             outside.append(site)
-    if outside and not any(_has_weights(site.local_names.get("self")) for site in code.sites):
-        callers = (site for site in outside[::-1] if _model_call(site, None))
-        is_given_a_graph = any(
-            pytorch.graph_of(tensor) is not None
-            for value in outside[-1].local_names.values()
-            for tensor in stacks.tensors_in(value, 1)
-        )
-        return next(callers, outside[-1]) if is_given_a_graph else outside[-1]
+    if len(outside) > 1 and _is_in_a_loss(code, outside[-1]):
+        return next((site for site in outside[::-1] if _model_call(site, None)), outside[-1])
     return outside[-1] if outside else None
+
+
+def _is_in_a_loss(code: FailingCode, innermost: Site) -> bool:
+    """No model is running, and the function works on tensors that have a graph."""
+    if any(_has_weights(site.local_names.get("self")) for site in code.sites):
+        return False
+    tensors = (t for value in innermost.local_names.values() for t in stacks.tensors_in(value, 1))
+    return any(pytorch.graph_of(tensor) is not None for tensor in tensors)
 
 
 def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | None:
@@ -96,7 +98,7 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
         return work
     # Autocast saves its own copy of each weight, and a graph keeps those that Lightning has moved.
     copied_bytes = 2 if work.is_mixed else (2 if sizes.is_half else 4) * is_moved
-    positions = batches.positions_in(tensor, model, caller)
+    batch, positions = batches.read_batch(code, caller, model, call, tensor)
     tensors = _tensors_of_step(code, caller, stage)
     layers = read_layers(
         model, positions, running if stage == "forward" else [], tensors, copied_bytes
@@ -107,7 +109,7 @@ def read_work(code: FailingCode, caller: Site, inputs: Sequence[str]) -> Work | 
         )
         later += round(passes.repeated_weights(code, running))
         layers = replace(layers, total=layers.total * (1 + later / max(1, sizes.total)))
-    return replace(work, batch=batches.read_batch(code, caller, model, call, tensor), layers=layers)
+    return replace(work, batch=batch, layers=layers)
 
 
 def _called_later(caller: Site) -> list[object]:
